@@ -1,0 +1,91 @@
+"""Each example runs briefly on generated data, and prints what it does in plain PyTorch."""
+
+import importlib
+import re
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+OMNIGLOT = ["--iterations=3", "--tasks=2", "--eval-tasks=4", "--filters=4"]
+SEQ2SEQ = ["--tiny", "--iterations=1", "--support=7", "--batch-size=4"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *args):
+        importlib.import_module(name).main([str(arg) for arg in args])
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def omniglot(tmp_path_factory):
+    image = pytest.importorskip("PIL.Image")
+    root = tmp_path_factory.mktemp("data") / "omniglot"
+    generator = torch.Generator().manual_seed(0)
+    for part in ("images_background", "images_evaluation"):
+        for character in range(6):
+            folder = root / part / "alphabet" / f"character{character}"
+            folder.mkdir(parents=True)
+            for drawing in range(8):
+                ink = torch.rand(35, 35, generator=generator) < 0.8
+                image.fromarray(ink.numpy()).save(folder / f"{drawing}.png")
+    return root
+
+
+def figures(pattern, output):
+    found = [float(text) for text in re.findall(pattern + r" (\d+\.\d+)", output)]
+    assert found, output
+    return found
+
+
+def assert_same_figures(pattern, output, expected):
+    assert figures(pattern, output) == pytest.approx(figures(pattern, expected), abs=2e-3)
+
+
+@pytest.mark.parametrize("options", [[], ["--learn-lr", "--steps=2"]])
+def test_sinusoid_matches_plain_pytorch(run, options):
+    args = ["sinusoid", "--iterations=3", "--tasks=2", *options]
+    assert_same_figures(r"step \d:", run(*args, "--micro-batch=3"), run(*args, "--plain"))
+
+
+def test_omniglot_matches_plain_pytorch(run, omniglot):
+    output = run("omniglot", omniglot, *OMNIGLOT, "--micro-batch=3", "--memory=256MiB")
+    assert_same_figures(": loss", output, run("omniglot", omniglot, *OMNIGLOT, "--plain"))
+    assert "accuracy on 4 5-way 1-shot tasks" in output
+
+
+def test_omniglot_reads_an_archive_as_it_does_a_folder(run, omniglot, tmp_path):
+    with tarfile.open(tmp_path / "omniglot.tar.xz", "w:xz") as archive:
+        archive.add(omniglot, "omniglot")
+    outputs = [run("omniglot", path, *OMNIGLOT, "--plain") for path in (archive.name, omniglot)]
+    assert_same_figures("(?:loss|tasks:)", *outputs)
+
+
+def test_omniglot_says_what_a_folder_lacks(run, omniglot):
+    with pytest.raises(SystemExit, match="images_evaluation"):
+        run("omniglot", omniglot / "images_background", *OMNIGLOT)
+
+
+@pytest.mark.parametrize("options", [["--workers=2"], ["--workers=0", "--first-order"]])
+def test_seq2seq_matches_plain_pytorch_and_generates(run, options):
+    pytest.importorskip("transformers")
+    args = ["seq2seq_maml", *SEQ2SEQ, *options]
+    output, expected = run(*args, "--micro-batch=3"), run(*args, "--plain")
+    assert_same_figures("(?:support|query) loss", output, expected)
+    assert output.splitlines()[-4:] == expected.splitlines()[-4:]
+    assert " -> " in output.splitlines()[-1]
+
+
+def test_seq2seq_takes_its_phrases_from_the_named_file(run, tmp_path):
+    pytest.importorskip("transformers")
+    text = tmp_path / "text.txt"
+    text.write_text("north south east west\n" * 11)
+    output = run("seq2seq_maml", *SEQ2SEQ, "--text", text, "--workers=0", "--plain")
+    assert "'north south east west' -> " in output
