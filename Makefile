@@ -1,0 +1,65 @@
+# Every target sets up what it needs, in .venv. Nothing is installed anywhere else.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+BUILD := build/dev
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+# A compiler that includes PyTorch's headers takes over a gigabyte.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
+
+CXX_FILES := $(shell find include src python/csrc tests/cpp -name '*.h' -o -name '*.cpp')
+
+.PHONY: build demo test lint format clean
+.DEFAULT_GOAL := test
+
+build: .venv/built
+
+# make demo TEXT=book.txt
+demo: build
+	$(BIN)/python examples/demo.py $(if $(TEXT),"$(TEXT)")
+
+test: build .venv/test-tools
+	$(BUILD)/plan_tests
+	$(BIN)/python -m pytest
+
+lint: build .venv/lint-tools
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff check
+	ruff format --check
+	mypy
+	$(BIN)/python tools/tidy.py $(BUILD)
+
+format: .venv/lint-tools
+	clang-format -i $(CXX_FILES)
+	ruff check --fix --quiet --exit-zero
+	ruff format
+
+clean:
+	rm -rf build .venv/built
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "wholebatch needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/build-tools: requirements/build.txt | $(BIN)/python
+	@echo "==> Downloading PyTorch and the build tools from PyPI into .venv (about 3 GB on Linux, once)"
+	$(PIP) install -r $<
+	@touch $@
+
+.venv/test-tools: requirements/test.txt .venv/build-tools
+	@echo "==> Downloading pytest and the libraries that the tests run against, from PyPI"
+	$(PIP) install -q -r $<
+	$(BIN)/python tools/fetch_learn2learn.py
+	@touch $@
+
+.venv/lint-tools: requirements/lint.txt .venv/build-tools
+	@echo "==> Downloading the linters from PyPI"
+	$(PIP) install -q -r $<
+	@touch $@
+
+.venv/built: .venv/build-tools $(CXX_FILES) CMakeLists.txt cmake/Torch.cmake pyproject.toml
+	@echo "==> Compiling wholebatch (a few minutes the first time)"
+	$(PIP) install -q --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD) \
+		--config-settings=cmake.define.WHOLEBATCH_TESTS=ON
+	@touch $@

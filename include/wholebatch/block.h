@@ -1,0 +1,77 @@
+#pragma once
+
+// A block records one full-batch step and runs it inside a budget.
+//
+//   Block block(options, frontend);
+//   block.split(x, 0);
+//   ...                   // The front end hands every operator call to block.dispatch.
+//   block.commit();       // Or block.abort(), which leaves everything as it was.
+//   std::cout << block.report().to_table();
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <memory>
+
+#include "wholebatch/errors.h"
+#include "wholebatch/frontend.h"
+#include "wholebatch/options.h"
+#include "wholebatch/report.h"
+
+namespace wholebatch {
+
+/// Not thread-safe: the front end serialises the calls of autograd's threads.
+class Block {
+ public:
+  /// Starts counting this thread's memory. `frontend` must outlive the block.
+  Block(const Options& options, Frontend& frontend);
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block();
+
+  /// Records or runs one call from below autograd, and leaves its returns on the stack.
+  void dispatch(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+
+  /// Marks the batch axis of a tensor, and with it of its aliases.
+  void split(const at::Tensor& tensor, int64_t dim);
+  /// Guarantees that the tensor has its data after the block.
+  void keep(const at::Tensor& tensor);
+
+  /// Whether the tensor's data has yet to be computed.
+  bool is_pending(const at::Tensor& tensor) const;
+  /// The dimension that holds the tensor's batch, or -1.
+  int64_t batch_dim(const at::Tensor& tensor);
+  /// A real tensor with the same values, for reading only. `cause` names the reader in the report.
+  at::Tensor read(const at::Tensor& tensor, const std::string& cause);
+  /// Gives the tensor itself its data, for code that goes by its storage.
+  void settle(const at::Tensor& tensor, const std::string& cause);
+  /// The same for code that keeps its pointer, as NumPy does. Later writes are then made at once.
+  void expose(const at::Tensor& tensor, const std::string& cause);
+  /// Gives data to the pending tensors that owe nothing to the batch, as a forked process needs.
+  void settle_constants();
+
+  /// Call before `.grad` or `.data` is assigned, so that `abort` can undo it.
+  void remember_grad(const at::Tensor& tensor);
+  void remember_data(const at::Tensor& tensor);
+
+  /// Computes what is still referenced and applies the pending writes. If it throws, call `abort`.
+  void commit();
+  /// Fills in the report as `commit` would, without the work. Call `abort` next.
+  void rehearse();
+  void abort() noexcept;
+
+  bool is_open() const { return parts_ != nullptr; }
+  const Report& report() const;
+
+ private:
+  struct Parts;
+  Parts& open() const;
+
+  std::unique_ptr<Parts> parts_;
+  Report report_;
+};
+
+/// Returns the memory that is held for reuse by later blocks to the operating system.
+void empty_cache();
+
+}  // namespace wholebatch

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace wholebatch {
+
+/// An amount of memory: so many bytes, or a share of what is free on the computing device.
+struct Amount {
+  int64_t bytes = 0;
+  /// Used if `bytes` is zero. The default is what can be taken safely.
+  double share = 0.8;
+
+  /// Reads text such as "2GiB", "500 mb" or "80%".
+  static Amount parse(std::string_view text);
+  static Amount of_bytes(int64_t bytes);
+};
+
+enum class Random : uint8_t {
+  Counter,  ///< Draws on split tensors are made a micro-batch at a time, from a key.
+  Torch,    ///< Each draw is made whole and at once, as without wholebatch.
+};
+
+struct Options {
+  Amount memory;
+  /// The most rows of a micro-batch.
+  std::optional<int64_t> micro_batch;
+  /// A folder for what does not fit, or "host" for pinned memory beside a GPU.
+  std::optional<std::string> spill;
+  /// Throw where an operator would take a split tensor whole for want of a rule.
+  bool strict = false;
+  Random random = Random::Counter;
+
+  /// Throws if an option cannot work.
+  void check() const;
+};
+
+/// Bytes as text that `Amount::parse` reads back, rounded up.
+std::string format_bytes(int64_t bytes);
+
+}  // namespace wholebatch

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace wholebatch {
+
+/// One pass over the batch.
+struct SweepReport {
+  int64_t rows = 0;
+  int64_t micro_batch = 0;
+  /// What the pass was for, with the user's line.
+  std::string cause;
+};
+
+/// An operator that took a split tensor whole for want of a rule.
+struct WholeOp {
+  std::string name;
+  /// The user's file and line.
+  std::string where;
+  int64_t count = 1;
+};
+
+/// What a block did. Memory is that of the computing device, as growth since the block began.
+struct Report {
+  static constexpr int kJsonVersion = 1;
+
+  std::string device = "cpu";
+  int64_t budget_bytes = 0;
+  int64_t peak_bytes = 0;
+  int64_t predicted_bytes = 0;
+  /// The predicted peak had nothing been split.
+  int64_t unsplit_bytes = 0;
+  int64_t graph_bytes = 0;
+  int64_t spilled_bytes = 0;
+  /// The work done over the work of running each operator once, by the cost model.
+  double recompute_ratio = 1;
+  int64_t counter_draws = 0;
+  std::vector<WholeOp> whole_ops;
+  std::vector<SweepReport> sweeps;
+
+  std::string to_table() const;
+  std::string to_json() const;
+};
+
+}  // namespace wholebatch

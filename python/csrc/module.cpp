@@ -1,0 +1,122 @@
+// wholebatch._C: converts arguments and calls the C++ API.
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <mutex>
+
+#include "calls.h"
+#include "frontend.h"
+#include "wholebatch/block.h"
+
+namespace wholebatch::python {
+namespace {
+
+namespace py = pybind11;
+
+class Engine {
+ public:
+  Engine(const Options& options, const py::object& hooks)
+      : frontend_(hooks), block_(options, frontend_) {}
+
+  /// The block, for this thread alone while the result lives. An evaluation gives up the GIL, and
+  /// autograd has a thread for each device.
+  class Turn {
+   public:
+    explicit Turn(Engine& engine) : block_(engine.block_), lock_(engine.mutex_, std::try_to_lock) {
+      if (!lock_) {
+        const py::gil_scoped_release release;
+        lock_.lock();
+      }
+    }
+
+    Block& operator*() const { return block_; }
+
+   private:
+    Block& block_;
+    std::unique_lock<std::recursive_mutex> lock_;
+  };
+
+ private:
+  PythonFrontend frontend_;
+  Block block_;
+  std::recursive_mutex mutex_;
+};
+
+template <class Result, class... Arguments>
+auto in_turn(Result (Block::*method)(Arguments...)) {
+  return [method](Engine& engine, Arguments... arguments) {
+    return ((*Engine::Turn(engine)).*method)(arguments...);
+  };
+}
+
+py::object dispatch(Engine& engine, py::handle overload, const py::tuple& args, py::handle kwargs) {
+  const c10::OperatorHandle op = operator_of(overload);
+  torch::jit::Stack stack = to_stack(op.schema(), args, kwargs);
+  (*Engine::Turn(engine)).dispatch(op, stack);
+  return to_python(std::move(stack));
+}
+
+void translate(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const BudgetError& budget) {
+    const py::object type = py::module_::import("wholebatch._errors").attr("BudgetError");
+    py::set_error(type, type(budget.what(), budget.needed_bytes(), budget.budget_bytes()));
+  } catch (const SpillError& spill) {
+    py::set_error(PyExc_OSError, py::make_tuple(spill.code().value(), spill.what()));
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(std::current_exception());
+  } catch (python_error& raised) {
+    raised.restore();
+  }
+}
+
+void bind_options(py::module_& module) {
+  py::class_<Amount>(module, "Amount")
+      .def(py::init<>())
+      .def_static("parse", &Amount::parse)
+      .def_static("of_bytes", &Amount::of_bytes);
+  py::class_<Options>(module, "Options")
+      .def(py::init([](Amount memory, std::optional<int64_t> micro_batch,
+                       std::optional<std::string> spill, bool strict, bool torch_random) {
+        Options options{memory, micro_batch, std::move(spill), strict,
+                        torch_random ? Random::Torch : Random::Counter};
+        options.check();
+        return options;
+      }));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator(translate);
+  bind_options(module);
+  py::class_<Engine>(module, "Engine")
+      .def(py::init<const Options&, const py::object&>())
+      .def("dispatch", dispatch)
+      .def("split", in_turn(&Block::split))
+      .def("keep", in_turn(&Block::keep))
+      .def("is_pending",
+           [](Engine& engine, const at::Tensor& tensor) {
+             return (*Engine::Turn(engine)).is_pending(tensor);
+           })
+      .def("batch_dim", in_turn(&Block::batch_dim))
+      .def("read", in_turn(&Block::read))
+      .def("settle", in_turn(&Block::settle))
+      .def("expose", in_turn(&Block::expose))
+      .def("settle_constants", in_turn(&Block::settle_constants))
+      .def("remember_grad", in_turn(&Block::remember_grad))
+      .def("remember_data", in_turn(&Block::remember_data))
+      .def("commit", in_turn(&Block::commit))
+      .def("rehearse", in_turn(&Block::rehearse))
+      .def("abort", [](Engine& engine) { (*Engine::Turn(engine)).abort(); })
+      .def("is_open", [](Engine& engine) { return (*Engine::Turn(engine)).is_open(); })
+      .def("report_json", [](Engine& engine) { return (*Engine::Turn(engine)).report().to_json(); })
+      .def("report_table",
+           [](Engine& engine) { return (*Engine::Turn(engine)).report().to_table(); });
+  module.def("empty_cache", empty_cache);
+}
+
+}  // namespace wholebatch::python

@@ -1,0 +1,265 @@
+"""The block, and the functions that are called inside it."""
+
+import contextlib
+import math
+import numbers
+import os
+import threading
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+
+from . import _C, _journal, _trees
+from ._errors import BudgetError
+from ._modes import DispatchMode, FunctionMode, Hooks
+from ._report import Report, report_of
+
+Tree = TypeVar("Tree")
+Memory = int | float | str | None
+
+_MOST = 1 << 62
+
+
+class _Session:
+    """An open block: its engine, the modes that feed it, and the journal of Python state."""
+
+    def __init__(self, options: _C.Options) -> None:
+        self.modes = (DispatchMode(), FunctionMode())
+        self.engine = _C.Engine(options, Hooks(self.modes[0]))
+        self.journal = _journal.Journal()
+        self.entered = contextlib.ExitStack()
+
+    def start(self) -> None:
+        self.entered.callback(self.disconnect)
+        _thread.session = self
+        for mode in self.modes:
+            mode.engine = self.engine
+            self.entered.enter_context(mode)
+
+    def disconnect(self) -> None:
+        _thread.session = None
+        for mode in self.modes:
+            mode.engine = None
+
+    def abort(self) -> None:
+        if self.engine.is_open():
+            try:
+                self.journal.undo()
+            finally:
+                self.engine.abort()
+
+
+class _Thread(threading.local):
+    session: _Session | None = None
+
+
+_thread = _Thread()
+
+
+def _current_journal() -> _journal.Journal | None:
+    return _thread.session and _thread.session.journal
+
+
+def _before_fork() -> None:
+    if _thread.session is not None:
+        with contextlib.suppress(BudgetError):  # A worker that needs one of them will say so.
+            _thread.session.engine.settle_constants()
+
+
+def _after_fork_in_child() -> None:
+    if _thread.session is not None:
+        _thread.session.disconnect()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+def _amount(memory: object) -> _C.Amount:
+    if memory is None:
+        return _C.Amount()
+    if isinstance(memory, str):
+        return _C.Amount.parse(memory.encode(errors="replace").decode())
+    if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
+        raise TypeError(
+            f"wholebatch: cannot use {memory!r} as a memory budget. Give bytes, or text such as "
+            '"2GiB", "500 MB" or "80%".'
+        )
+    if not math.isfinite(memory) or 0 < float(memory) < 1:
+        raise ValueError(
+            f"wholebatch: cannot use {memory!r} as a memory budget: a number counts bytes. Give a "
+            'share of the free memory as text, such as "80%".'
+        )
+    return _C.Amount.of_bytes(max(-_MOST, min(math.floor(memory), _MOST)))
+
+
+def _row_cap(micro_batch: object) -> int | None:
+    if micro_batch is None:
+        return None
+    if isinstance(micro_batch, bool) or not isinstance(micro_batch, numbers.Integral):
+        raise TypeError(f"wholebatch: micro_batch must be an integer or None, not {micro_batch!r}.")
+    return max(-_MOST, min(int(micro_batch), _MOST))
+
+
+class budget:
+    """A block that runs one full-batch step inside a memory budget, with the full-batch result.
+
+    The body runs once and sees full-batch shapes. The work is done when the block ends. If it
+    raises, gradients, buffers, parameters and optimizer state are as they were at entry.
+
+    Args:
+        memory: How far memory on the computing device may grow: bytes, text such as "2GiB", or a
+            share of what is free, such as "80%". None takes what is safely free.
+        micro_batch: The most rows of a micro-batch.
+        spill: A folder for values that do not fit, or "host" for pinned memory beside a GPU.
+        strict: Raise where an operator would take a split tensor whole for want of a rule.
+        random: "counter" draws for one micro-batch at a time. "torch" draws the very numbers of
+            plain PyTorch, at the cost of holding each draw whole.
+        enabled: False runs the body as plain PyTorch.
+
+    >>> import torch, wholebatch as wb
+    >>> model, x, y = torch.nn.Linear(8, 3), torch.randn(100, 8), torch.randint(3, (100,))
+    >>> with wb.budget("64MiB", micro_batch=32) as run:
+    ...     x, y = wb.split((x, y))
+    ...     torch.nn.functional.cross_entropy(model(x), y).backward()
+    >>> run.report.sweeps[-1].micro_batch
+    32
+    """
+
+    def __init__(
+        self,
+        memory: Memory = None,
+        *,
+        micro_batch: int | None = None,
+        spill: str | os.PathLike[str] | None = None,
+        strict: bool = False,
+        random: Literal["counter", "torch"] = "counter",
+        batch_across: None = None,
+        enabled: bool = True,
+    ) -> None:
+        if random not in ("counter", "torch"):
+            raise ValueError(f'wholebatch: random must be "counter" or "torch", not {random!r}.')
+        if batch_across is not None:
+            raise NotImplementedError(
+                "wholebatch: a batch cannot span processes yet. Leave batch_across out."
+            )
+        if spill is not None and not isinstance(spill, str | os.PathLike):
+            raise TypeError(f'wholebatch: spill must be a folder, "host" or None, not {spill!r}.')
+        self._options = _C.Options(
+            _amount(memory),
+            _row_cap(micro_batch),
+            None if spill is None else os.fsencode(spill),
+            bool(strict),
+            random == "torch",
+        )
+        self._enabled = bool(enabled)
+        self._session: _Session | None = None
+        self._report: Report | None = None
+        self._rehearsal = False
+
+    @property
+    def report(self) -> Report | None:
+        """What the block did. None until it has ended well, and with `enabled=False`."""
+        return self._report
+
+    def __enter__(self) -> Self:
+        if not self._enabled:
+            return self
+        if _thread.session is not None or self._session is not None:
+            raise RuntimeError(
+                "wholebatch: budget blocks cannot be nested, and one is already open. Remove the "
+                "inner budget or wrap: the outer block covers its work."
+            )
+        _journal.install_hooks(_current_journal)
+        self._report = None
+        self._session = _Session(self._options)
+        try:
+            self._session.start()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if (session := self._session) is None:
+            return
+        try:
+            self._session = None
+            session.entered.close()
+            if kind is None:
+                if self._rehearsal:
+                    session.engine.rehearse()
+                else:
+                    session.engine.commit()
+                self._report = report_of(session.engine)
+        finally:
+            session.abort()
+
+
+def split_together(trees: Mapping[str, tuple[Any, Any]]) -> None:
+    """Splits each named (tree, dim) as part of one batch."""
+    if _thread.session is None:
+        return
+    for leaf in _trees.batched_tensors(trees):
+        try:
+            _thread.session.engine.split(leaf.tensor, leaf.dim)
+        except ValueError as error:
+            raise ValueError(f"{error} This concerns {leaf.path}.") from None
+
+
+def split(tree: Tree, dim: Any = 0) -> Tree:
+    """Marks the batch axis of the tensors in a tensor, tuple, list, mapping or dataclass.
+
+    Returns its argument: the mark is on the memory, so it holds for every view of it. Other leaves
+    and 0-d tensors are passed over. Outside a block it does nothing.
+
+    Args:
+        tree: The batch. Its tensors must have the same number of rows.
+        dim: The batch axis, or a tree of them like `tree`, with None for what has no batch.
+
+    >>> import torch, wholebatch as wb
+    >>> batch = {"tokens": torch.ones(20, 6), "labels": torch.ones(6), "table": torch.ones(9)}
+    >>> with wb.budget(micro_batch=2):
+    ...     batch = wb.split(batch, dim={"tokens": 1, "labels": 0, "table": None})
+    ...     total = (batch["tokens"] * batch["labels"]).sum()
+    >>> total
+    tensor(120.)
+    """
+    split_together({"batch": (tree, dim)})
+    return tree
+
+
+def keep(tree: Tree, device: torch.device | str | None = None) -> Tree:
+    """Guarantees that the tensors of a tree, or a module's parameters, exist after the block.
+
+    Returns its argument. With `device`, returns a tree of copies there, which are filled one
+    micro-batch at a time. Outside a block it does nothing.
+
+    >>> import torch, wholebatch as wb
+    >>> with wb.budget("1MiB"), torch.no_grad():
+    ...     outputs = wb.keep(wb.split(torch.ones(50_000, 1)) + 1)
+    >>> outputs.sum()
+    tensor(100000.)
+    """
+    if _thread.session is None:
+        return tree
+    if device is not None:
+        tree = _trees.map_tensors(lambda tensor: tensor.to(device), tree)
+    for tensor in _trees.tensors(tree):
+        _thread.session.engine.keep(tensor)
+    return tree
+
+
+def empty_cache() -> None:
+    """Returns the CPU memory that is held for reuse by later blocks to the operating system.
+
+    >>> import wholebatch as wb
+    >>> wb.empty_cache()
+    """
+    _C.empty_cache()

@@ -1,0 +1,58 @@
+import json
+from dataclasses import dataclass, field
+
+from . import _C
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One pass over a batch of `rows`, `micro_batch` at a time."""
+
+    rows: int
+    micro_batch: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class WholeOp:
+    """An operator that took a split tensor whole, `count` times, at the user's line `where`."""
+
+    name: str
+    where: str
+    count: int
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What a block did. It prints as a table. docs/reference.md describes the fields."""
+
+    device: str
+    budget_bytes: int
+    peak_bytes: int
+    predicted_bytes: int
+    unsplit_bytes: int
+    graph_bytes: int
+    spilled_bytes: int
+    recompute_ratio: float
+    counter_draws: int
+    whole_ops: list[WholeOp]
+    sweeps: list[Sweep]
+    _json: str = field(compare=False)
+    _table: str = field(compare=False)
+
+    def to_json(self) -> str:
+        """The fields as a JSON object, with the format's `version`."""
+        return self._json
+
+    def __repr__(self) -> str:
+        return self._table
+
+
+def report_of(engine: _C.Engine) -> Report:
+    text = engine.report_json()
+    fields = json.loads(text)
+    del fields["version"]
+    fields["recompute_ratio"] = float(fields["recompute_ratio"])
+    fields["whole_ops"] = [WholeOp(**op) for op in fields["whole_ops"]]
+    fields["sweeps"] = [Sweep(**sweep) for sweep in fields["sweeps"]]
+    return Report(**fields, _json=text, _table=engine.report_table())

@@ -1,0 +1,120 @@
+"""Tensors inside tuples, lists, mappings and dataclasses."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Batched(NamedTuple):
+    path: str
+    tensor: Tensor
+    dim: int
+
+
+def _is_record(node: object) -> bool:
+    return dataclasses.is_dataclass(node) and not isinstance(node, type)
+
+
+def _children(node: Any) -> dict[Any, Any] | None:
+    """A container's members by key, index or field name. None for a leaf."""
+    if isinstance(node, Mapping):
+        return dict(node)
+    if isinstance(node, tuple | list):
+        return dict(enumerate(node))
+    if _is_record(node):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return None
+
+
+def _path_to(path: str, node: object, key: object) -> str:
+    if _is_record(node):
+        return f"{path}.{key}"
+    if isinstance(key, int) and isinstance(node, tuple) and hasattr(node, "_fields"):
+        return f"{path}.{node._fields[key]}"
+    return f"{path}[{key!r}]"
+
+
+def _checked_dim(path: str, tensor: Tensor, dim: Any) -> int:
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise TypeError(
+            f"wholebatch.split: {path} is a tensor, so its dim must be an integer or None, "
+            f"but it is {dim!r}."
+        )
+    index = operator.index(dim)
+    if not -tensor.dim() <= index < tensor.dim():
+        raise ValueError(
+            f"wholebatch.split: dim={index} is out of range for {path}, whose shape is "
+            f"{tuple(tensor.shape)}. Give the dimension that holds the batch, or a tree of dims "
+            "with None for what has no batch."
+        )
+    return index
+
+
+def _batched(node: Any, dim: Any, path: str) -> Iterator[Batched]:
+    if dim is None:
+        return
+    if isinstance(node, Tensor):
+        if node.dim() > 0:
+            yield Batched(path, node, _checked_dim(path, node, dim))
+    elif (children := _children(node)) is not None:
+        dims = _children(dim)
+        if dims is not None and dims.keys() != children.keys():
+            raise ValueError(
+                f"wholebatch.split: {path} has the members {list(children)}, but its dim has "
+                f"{list(dims)}. Give one integer, or an integer or None for each member."
+            )
+        for key, child in children.items():
+            yield from _batched(
+                child, dim if dims is None else dims[key], _path_to(path, node, key)
+            )
+
+
+def batched_tensors(trees: Mapping[str, tuple[Any, Any]]) -> list[Batched]:
+    """The tensors to split in each named (tree, dim), once they are found to form one batch."""
+    found = [leaf for name, (tree, dim) in trees.items() for leaf in _batched(tree, dim, name)]
+    for leaf in found[1:]:
+        rows, first_rows = leaf.tensor.size(leaf.dim), found[0].tensor.size(found[0].dim)
+        if rows != first_rows:
+            raise ValueError(
+                f"wholebatch.split: {leaf.path} has {rows} rows along dim {leaf.dim}, but "
+                f"{found[0].path} has {first_rows}. Give it its own dim, or None if it has no "
+                "batch, or split it in a call of its own."
+            )
+    return found
+
+
+def tensors(node: Any) -> Iterator[Tensor]:
+    """All tensors of a tree, with the parameters and buffers of its modules."""
+    if isinstance(node, Tensor):
+        yield node
+    elif isinstance(node, nn.Module):
+        yield from node.parameters()
+        yield from node.buffers()
+    else:
+        for child in (_children(node) or {}).values():
+            yield from tensors(child)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], node: Any) -> Any:
+    """A tree of the same container types, with `function` applied to each tensor."""
+    if isinstance(node, Tensor):
+        return function(node)
+    if (children := _children(node)) is None:
+        return node
+    mapped = {key: map_tensors(function, child) for key, child in children.items()}
+    if isinstance(node, tuple):
+        return getattr(type(node), "_make", type(node))(mapped.values())
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        rebuild: Any = type(node)
+        return rebuild(mapped)
+    result = copy.copy(node)
+    for key, child in mapped.items():
+        if isinstance(node, MutableMapping | list):
+            result[key] = child
+        else:
+            object.__setattr__(result, key, child)  # It may be frozen.
+    return result

@@ -1,0 +1,121 @@
+"""The block as a function transformation."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
+
+import torch
+
+from ._budget import Memory, budget, keep, split_together
+from ._report import Report
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Returned = TypeVar("Returned", covariant=True)
+
+
+class Wrapped(Protocol[Arguments, Returned]):
+    #: Of the last call that ended well.
+    report: Report | None
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned: ...
+
+
+def _check_callable(fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(
+            f"wholebatch: expected the step function first, but got {fn!r}. Write "
+            'wrap(step, "2GiB"), or plan(step, *args, memory="2GiB").'
+        )
+
+
+def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
+
+
+def _call_split(
+    fn: Callable[..., Result], in_dims: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Result:
+    names = _argument_names(fn, len(args))
+    arguments = dict(zip(names, args, strict=True)) | kwargs
+    if isinstance(in_dims, Mapping):
+        dims = dict(in_dims)
+    elif isinstance(in_dims, tuple | list):
+        if len(args) > len(in_dims):
+            raise ValueError(
+                f"wholebatch: in_dims has {len(in_dims)} entries for {len(args)} positional "
+                "arguments. Give one integer, or an integer or None for each argument."
+            )
+        dims = dict(zip(_argument_names(fn, len(in_dims)), in_dims, strict=True))
+    else:
+        dims = dict.fromkeys(arguments, in_dims)
+    split_together({name: (value, dims.get(name, 0)) for name, value in arguments.items()})
+    return keep(fn(*args, **kwargs))
+
+
+def wrap(
+    fn: Callable[Arguments, Result], memory: Memory = None, *, in_dims: Any = 0, **options: Any
+) -> Wrapped[Arguments, Result]:
+    """Makes each call of `fn` a block that splits the arguments and keeps what is returned.
+
+    Args:
+        fn: The full-batch step.
+        memory: As for `budget`, and so are the other options.
+        in_dims: The batch axis of all arguments, or a tuple with one for each parameter, or a
+            mapping from parameter names. Each entry is a `dim` of `split`, and is 0 if left out.
+
+    >>> import torch, wholebatch as wb
+    >>> model = torch.nn.Linear(8, 1)
+    >>> def step(x):
+    ...     model(x).square().mean().backward()
+    >>> step = wb.wrap(step, "64MiB", micro_batch=10)
+    >>> step(torch.randn(100, 8))
+    >>> step.report.sweeps[0].micro_batch
+    10
+    """
+    _check_callable(fn)
+    budget(memory, **options)  # A bad option is reported here and not at the first call.
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with budget(memory, **options) as run:
+            result = _call_split(fn, in_dims, args, kwargs)
+        wrapped.report = run.report
+        return result
+
+    wrapped = cast(Wrapped[Arguments, Result], call)
+    wrapped.report = None
+    return wrapped
+
+
+def plan(
+    fn: Callable[..., Any], *args: Any, memory: Memory = None, in_dims: Any = 0, **options: Any
+) -> Report:
+    """The report that `wrap(fn, ...)(*args)` would give, without the work. It changes nothing.
+
+    Only what `fn` reads in mid-step is computed, so look at `predicted_bytes` and not at
+    `peak_bytes`. If the step does not fit, BudgetError says what it needs.
+
+    >>> import torch, wholebatch as wb
+    >>> model = torch.nn.Linear(8, 4096)
+    >>> report = wb.plan(lambda x: model(x).tanh().sum().backward(), torch.randn(10_000, 8),
+    ...                  memory="16MiB")
+    >>> report.predicted_bytes <= 16 << 20 < report.unsplit_bytes, model.weight.grad
+    (True, None)
+    """
+    _check_callable(fn)
+    if not options.pop("enabled", True):
+        raise ValueError("wholebatch: plan has nothing to report with enabled=False. Leave it out.")
+    block = budget(memory, **options)
+    block._rehearsal = True
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(gpus), block:
+        _call_split(fn, in_dims, args, {})
+    assert block.report is not None
+    return block.report

@@ -1,0 +1,94 @@
+#include "block/account.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace wholebatch {
+namespace {
+
+/// Spending is rounded up to this share of the budget.
+constexpr int64_t kGranules = 256;
+
+/// Free memory wavers, and the plan cache should not notice.
+int64_t leading_bits(int64_t bytes) {
+  constexpr int kKept = 4;
+  const int dropped =
+      std::max(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(bytes))) - kKept);
+  return bytes >> dropped << dropped;
+}
+
+}  // namespace
+
+Account::Account(Amount amount) : amount_(amount), host_(run::host_memory()) { open(host_); }
+
+void Account::open(std::shared_ptr<run::Memory> memory) {
+  memory_ = std::move(memory);
+  peak_ = 0;
+  free_at_entry_ = memory_->free_bytes();
+  const auto share = static_cast<int64_t>(amount_.share * static_cast<double>(free_at_entry_));
+  set_budget(amount_.bytes > 0 ? amount_.bytes : leading_bits(share));
+}
+
+void Account::use_device(at::Device device) {
+  if (device.is_cpu() || device.is_meta() || device == this->device()) {
+    return;
+  }
+  if (!run::is_supported(device)) {
+    throw std::invalid_argument("wholebatch: the device " + device.str() +
+                                " is not supported. Use the CPU or CUDA, or pass enabled=False.");
+  }
+  if (!this->device().is_cpu()) {
+    throw std::invalid_argument("wholebatch: a block budgets one device, but this one uses " +
+                                this->device().str() + " and " + device.str() +
+                                ". Put the model on one device.");
+  }
+  host_->set_limit(INT64_MAX);
+  open(run::accelerator_memory(device));
+}
+
+void Account::set_budget(int64_t bytes) {
+  budget_ = bytes;
+  memory_->set_limit(budget_ - overhead());
+}
+
+void Account::set_graph_bytes(int64_t bytes) {
+  if (device().is_cpu()) {
+    peak();
+  }
+  graph_bytes_ = bytes;
+  set_budget(budget_);
+}
+
+int64_t Account::room() const {
+  const int64_t granule = std::max<int64_t>(1, budget_ / kGranules);
+  return budget_ - (std::max<int64_t>(spent(), 0) + granule - 1) / granule * granule;
+}
+
+int64_t Account::peak() { return peak_ = std::max(peak_, memory_->take_peak() + overhead()); }
+
+BudgetError Account::error(int64_t needed, const std::string& what,
+                           const std::string& advice) const {
+  needed = std::max(needed, budget_) + 1;
+  needed += needed / (kGranules / 2);  // So that it still fits after the rounding in `room`.
+  return {"wholebatch: this step needs a budget of at least " + format_bytes(needed) + " (" +
+              std::to_string(needed) + " bytes), and has " + format_bytes(budget_) + " (" +
+              std::to_string(budget_) + " bytes). It is needed for " + what + ". " + advice,
+          needed, budget_};
+}
+
+BudgetError Account::error(const run::Overrun& overrun, const std::string& what) const {
+  return error(overrun.needed() + overhead(), what,
+               "Raise the budget, or make large tensors before the block and pass them to "
+               "wholebatch.split.");
+}
+
+std::optional<std::string> Account::doubt() const {
+  if (budget_ <= free_at_entry_) {
+    return std::nullopt;
+  }
+  return "wholebatch: the budget of " + format_bytes(budget_) + " is more than the " +
+         format_bytes(free_at_entry_) + " that are free on " + device().str() +
+         ", so the step may run out of memory. Lower it, or leave it out.";
+}
+
+}  // namespace wholebatch

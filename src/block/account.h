@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "run/memory.h"
+#include "wholebatch/errors.h"
+#include "wholebatch/options.h"
+
+namespace wholebatch {
+
+/// A block's budget, and what has been spent of it. The computing device is the CPU until a tensor
+/// on an accelerator turns up.
+class Account {
+ public:
+  explicit Account(Amount amount);
+
+  /// Throws for a device that is not supported, and for a second accelerator.
+  void use_device(at::Device device);
+  at::Device device() const { return memory_->device(); }
+  run::Memory& memory() const { return *memory_; }
+
+  int64_t budget() const { return budget_; }
+  /// Sets another budget, as a failed block needs to put things right.
+  void set_budget(int64_t bytes);
+  /// The graph lives in host memory, so on a CPU it counts.
+  void set_graph_bytes(int64_t bytes);
+
+  int64_t spent() const { return memory_->used() + overhead(); }
+  /// What a plan may take. It is rounded down, so that near-equal steps share a cached plan.
+  int64_t room() const;
+  int64_t peak();
+
+  /// `needed` includes what is spent already. `what` needs it.
+  BudgetError error(int64_t needed, const std::string& what, const std::string& advice) const;
+  BudgetError error(const run::Overrun& overrun, const std::string& what) const;
+  /// A warning, if the budget is more than the device had free.
+  std::optional<std::string> doubt() const;
+
+ private:
+  int64_t overhead() const { return device().is_cpu() ? graph_bytes_ : 0; }
+  void open(std::shared_ptr<run::Memory> memory);
+
+  Amount amount_;
+  /// Kept when an accelerator takes over, since a caller may be inside its Enforcement.
+  std::shared_ptr<run::Memory> host_;
+  std::shared_ptr<run::Memory> memory_;
+  int64_t free_at_entry_ = 0;
+  int64_t budget_ = 0;
+  int64_t graph_bytes_ = 0;
+  int64_t peak_ = 0;
+};
+
+}  // namespace wholebatch

@@ -1,0 +1,288 @@
+#include "wholebatch/block.h"
+
+#include "aten/internals.h"
+#include "block/evaluator.h"
+#include "record/recorder.h"
+
+namespace wholebatch {
+namespace {
+
+using record::Tracked;
+
+constexpr const char* kDroppedMessage =
+    "wholebatch: this tensor was dropped when its budget block ended, because it was too large to "
+    "keep unasked. Name it inside the block, as in wholebatch.keep(logits), or reduce it there.";
+constexpr const char* kFailedMessage =
+    "wholebatch: this tensor has no data, because the budget block that made it raised or was only "
+    "planned. Run the step again; wholebatch.keep holds a value of a block that ends well.";
+constexpr const char* kBackwardMessage =
+    "wholebatch: backward() was called after the budget block had ended, and the batch's "
+    "activations "
+    "do not outlive it. Call backward() inside the block, or detach() this tensor.";
+
+/// What a placeholder takes of host memory: its tensor, storage, message and record.
+constexpr int64_t kBytesPerStorage = 640;
+
+Survivors::Group joined(Survivors::Group group, const Survivors::Group& more) {
+  group.insert(group.end(), more.begin(), more.end());
+  return group;
+}
+
+}  // namespace
+
+struct Block::Parts final : record::Runner {
+  Parts(Options chosen, Frontend& host) : options(std::move(chosen)), frontend(host) {}
+
+  std::vector<at::Tensor> read(std::span<const plan::ValueId> values,
+                               const std::string& cause) override {
+    std::vector<at::Tensor> data =
+        evaluator.read({values.begin(), values.end()}, cause, [&] { return due(); });
+    const KernelScope scope;
+    for (at::Tensor& tensor : data) {
+      tensor = tensor.storage().resizable()
+                   ? tensor
+                   : tensor.clone();  // An input's memory is only borrowed.
+    }
+    return data;
+  }
+
+  void use_device(at::Device device) override { account.use_device(device); }
+  void ran_whole(const record::Site& site) override { reporter.note_whole_op(site); }
+  void drew_by_counter() override { reporter.note_counter_draw(); }
+
+  Survivors survivors() { return find_survivors(storages, trace, journal, kept, account.budget()); }
+
+  /// What exit would compute from the batch, less what autograd is merely saving for later.
+  Evaluator::Values due() {
+    Survivors wanted = survivors();
+    if (journal.gradients().empty()) {
+      std::erase_if(wanted.optional,
+                    [](const Tracked* tracked) { return tracked->differentiates_batch; });
+    }
+    Evaluator::Values values =
+        values_of(joined(joined(wanted.required, wanted.large), wanted.optional));
+    std::erase_if(values,
+                  [&](plan::ValueId id) { return trace.descent(id) != record::Descent::Data; });
+    return values;
+  }
+
+  /// Runs `body` under the budget. `what` is blamed if that is not enough.
+  template <class Body>
+  auto budgeted(const std::string& what, Body body) {
+    try {
+      graph_bytes = std::max(
+          graph_bytes, trace.bytes() + kBytesPerStorage * static_cast<int64_t>(storages.size()));
+      account.set_graph_bytes(graph_bytes);
+      const run::Enforcement enforcement(account.memory());
+      if (account.device().is_cpu() && account.spent() > account.budget()) {
+        throw account.error(account.spent(),
+                            "the recorded step and the tensors made in the block so far",
+                            "Raise the budget.");
+      }
+      return body();
+    } catch (const run::Overrun& overrun) {
+      throw account.error(overrun, what + " at " + frontend.where() + ", which has to run at once");
+    }
+  }
+
+  /// Computes the first group that fits, and gives its storages their data.
+  void realise(const std::vector<Survivors::Group>& choices,
+               const std::function<void()>& last_check) {
+    // Nothing may free a storage between here and its data.
+    std::vector<c10::Storage> alive;
+    std::ranges::transform(choices[0], std::back_inserter(alive), &Tracked::live_storage);
+    std::vector<Evaluator::Values> values;
+    std::ranges::transform(choices, std::back_inserter(values), values_of);
+    Evaluator::Outcome outcome = evaluator.finish(std::move(values), /*rehearse=*/false);
+
+    std::vector<std::pair<Tracked*, std::vector<at::Tensor>>> writes;
+    auto next = std::make_move_iterator(outcome.data.begin());
+    for (Tracked* tracked : choices[outcome.choice]) {
+      const auto count = std::ssize(tracked->segments);
+      std::vector<at::Tensor> data(next, next + count);
+      next += count;
+      if (tracked->birth == Tracked::Birth::Before) {
+        writes.emplace_back(tracked, std::move(data));
+      } else {
+        storages.install(*tracked, std::move(data));
+      }
+    }
+    last_check();
+    // The point of no return: what follows only copies, and cannot fail.
+    for (auto& [tracked, data] : writes) {
+      storages.install(*tracked, std::move(data));
+    }
+  }
+
+  std::vector<Survivors::Group> exit_choices() {
+    const Survivors wanted = survivors();
+    const Survivors::Group whole = joined(wanted.required, wanted.large);
+    return {joined(whole, wanted.optional), whole, wanted.required};
+  }
+
+  void close(const char* message) {
+    for (Tracked* tracked : storages.all()) {
+      if (const at::Tensor tensor = record::revive(tracked->tensor);
+          tensor.defined() && (tracked->differentiates_batch || !tracked->segments.empty())) {
+        forbid_backward(tensor, kBackwardMessage);
+      }
+      record::Storages::abandon(*tracked, message);
+    }
+  }
+
+  Options options;
+  Frontend& frontend;
+  Account account{options.memory};
+  record::Trace trace{frontend};
+  record::Storages storages{trace};
+  record::Journal journal;
+  Reporter reporter{options, trace, account, frontend};
+  Evaluator evaluator{options, trace, storages, account, reporter, frontend};
+  record::Recorder recorder{trace, storages, journal, *this, frontend, options.random};
+  std::vector<at::Tensor> kept;
+  int64_t graph_bytes = 0;
+};
+
+Block::Block(const Options& options, Frontend& frontend) {
+  options.check();
+  parts_ = std::make_unique<Parts>(options, frontend);
+}
+
+Block::~Block() { abort(); }
+
+Block::Parts& Block::open() const {
+  if (!parts_) {
+    throw std::runtime_error("wholebatch: this budget block has ended");
+  }
+  return *parts_;
+}
+
+void Block::dispatch(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  Parts& parts = open();
+  parts.budgeted(op.operator_name().name, [&] { parts.recorder.dispatch(op, stack); });
+}
+
+void Block::split(const at::Tensor& tensor, int64_t dim) {
+  Parts& parts = open();
+  if (!is_strided(tensor)) {
+    throw std::invalid_argument(
+        "wholebatch: only dense tensors can be split. Call to_dense(), or leave this one out.");
+  }
+  if (!run::is_supported(tensor.device())) {
+    throw std::invalid_argument("wholebatch: the device " + tensor.device().str() +
+                                " is not supported. Use the CPU or CUDA, or pass enabled=False.");
+  }
+  dim = c10::maybe_wrap_dim(dim, tensor.dim(), /*wrap_scalar=*/false);
+  if (tensor.size(dim) > INT32_MAX) {
+    throw std::invalid_argument(
+        "wholebatch: a batch may have at most 2^31 - 1 rows. Split along another dimension.");
+  }
+  parts.account.use_device(tensor.device());
+  parts.budgeted("split", [&] { parts.recorder.split(tensor, dim); });
+  parts.reporter.note_split(tensor.size(dim));
+}
+
+void Block::keep(const at::Tensor& tensor) { open().kept.push_back(tensor); }
+
+bool Block::is_pending(const at::Tensor& tensor) const {
+  return open().storages.is_pending(tensor);
+}
+
+int64_t Block::batch_dim(const at::Tensor& tensor) {
+  Parts& parts = open();
+  return is_pending(tensor) ? parts.trace.graph().value(parts.storages.read(tensor)).batch[0].dim
+                            : -1;
+}
+
+at::Tensor Block::read(const at::Tensor& tensor, const std::string& cause) {
+  Parts& parts = open();
+  if (!is_pending(tensor)) {
+    return tensor;
+  }
+  return parts.budgeted(cause,
+                        [&] { return parts.read({{parts.storages.read(tensor)}}, cause)[0]; });
+}
+
+void Block::settle(const at::Tensor& tensor, const std::string& cause) {
+  Parts& parts = open();
+  if (Tracked* tracked = parts.storages.find(tensor)) {
+    parts.budgeted(cause, [&] { parts.recorder.settle(*tracked, cause); });
+  }
+}
+
+void Block::expose(const at::Tensor& tensor, const std::string& cause) {
+  settle(tensor, cause);
+  if (is_strided(tensor)) {
+    Tracked& tracked = parts_->storages.track(tensor);
+    tracked.is_exposed = true;
+    if (const auto source = tracked.source.lock()) {
+      parts_->trace.inputs().watch(*source);
+    }
+  }
+}
+
+void Block::settle_constants() {
+  Parts& parts = open();
+  std::vector<at::Tensor> tensors;
+  for (const Tracked* tracked : find_constants(parts.storages, parts.trace)) {
+    const c10::Storage storage = tracked->live_storage();
+    const TensorType type = bytes_type({}, storage.device());
+    tensors.push_back(tensor_over(storage, type.geometry, type.element));
+  }
+  std::ranges::for_each(tensors, [&](const at::Tensor& tensor) { settle(tensor, "fork"); });
+}
+
+void Block::remember_grad(const at::Tensor& tensor) { open().journal.remember_grad(tensor); }
+
+void Block::remember_data(const at::Tensor& tensor) { open().recorder.remember_data(tensor); }
+
+void Block::commit() {
+  Parts& parts = open();
+  parts.reporter.warn();
+  parts.budgeted("the block's results",
+                 [&] { parts.realise(parts.exit_choices(), [&] { parts.frontend.poll_now(); }); });
+  report_ = parts.reporter.finish(parts.graph_bytes);
+  parts.close(kDroppedMessage);
+  parts_.reset();
+}
+
+void Block::rehearse() {
+  Parts& parts = open();
+  parts.reporter.warn();
+  parts.budgeted("the block's results", [&] {
+    std::vector<Evaluator::Values> values;
+    std::ranges::transform(parts.exit_choices(), std::back_inserter(values), values_of);
+    parts.evaluator.finish(std::move(values), /*rehearse=*/true);
+  });
+  report_ = parts.reporter.finish(parts.graph_bytes);
+}
+
+void Block::abort() noexcept {
+  const std::unique_ptr<Parts> parts = std::move(parts_);
+  if (!parts) {
+    return;
+  }
+  parts->kept.clear();
+  parts->trace.effects().clear();
+  parts->options.strict = false;
+  parts->account.set_budget(
+      parts->account.spent() +
+      std::max(parts->account.budget(), parts->account.memory().free_bytes() / 2));
+  parts->journal.undo();
+  try {
+    // A model may have cached these, and must work in the next block.
+    parts->realise({find_constants(parts->storages, parts->trace)}, [] {});
+  } catch (
+      ...) {  // NOLINT(bugprone-empty-catch): the error that ended the block is the one to report
+  }
+  parts->close(kFailedMessage);
+  for (Tracked* tracked : parts->storages.all()) {
+    record::Storages::restore(*tracked);
+  }
+}
+
+const Report& Block::report() const { return report_; }
+
+void empty_cache() { run::release_host_pool(); }
+
+}  // namespace wholebatch

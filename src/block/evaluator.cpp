@@ -1,0 +1,273 @@
+#include "block/evaluator.h"
+
+#include <mutex>
+#include <unordered_set>
+
+#include "aten/internals.h"
+#include "plan/cost.h"
+#include "plan/planner.h"
+
+namespace wholebatch {
+namespace {
+
+using Values = Evaluator::Values;
+
+/// A read takes the rest of the pending work along if it is at least this share of it. That is
+/// what makes `loss.item()` after `backward()` free, where it would cost a second forward pass.
+constexpr double kShareWorthJoining = 0.15;
+/// With `spill=`, held values may take this share of the budget.
+constexpr int64_t kHeldShare = 8;
+
+double work_of(const plan::Subgraph& subgraph) {
+  double work = 0;
+  for (const plan::NodeId id : subgraph.nodes()) {
+    work += plan::work_of(*subgraph.graph().node(id).signature);
+  }
+  return work;
+}
+
+Values joined(Values values, const Values& more) {
+  std::unordered_set<plan::ValueId> seen(values.begin(), values.end());
+  std::ranges::copy_if(more, std::back_inserter(values),
+                       [&](plan::ValueId id) { return seen.insert(id).second; });
+  return values;
+}
+
+/// Cached plans that took more memory than predicted, so that later steps need not find out again.
+class Overruns {
+ public:
+  static Overruns& get() {
+    static Overruns overruns;
+    return overruns;
+  }
+
+  void add(const std::shared_ptr<const plan::Plan>& plan, int64_t limit, int64_t needed) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(entries_, [](const Entry& entry) { return entry.plan.expired(); });
+    entries_.push_back({plan, limit, needed});
+  }
+
+  /// What the plan was found to need, if that was under at least this limit.
+  std::optional<int64_t> find(const std::shared_ptr<const plan::Plan>& plan, int64_t limit) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
+      return entry.plan.lock() == plan && limit <= entry.limit;
+    });
+    return found == entries_.end() ? std::nullopt : std::optional(found->needed);
+  }
+
+ private:
+  struct Entry {
+    std::weak_ptr<const plan::Plan> plan;
+    int64_t limit;
+    int64_t needed;
+  };
+
+  std::mutex mutex_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace
+
+std::vector<at::Tensor> Evaluator::read(const Values& values, const std::string& cause,
+                                        const std::function<Values()>& due) {
+  forget_unreachable(values);
+  const plan::Graph& graph = trace_.graph();
+  const plan::Subgraph bare(graph, values);
+  std::vector<Values> choices;
+  if (bare.most_rows() > 0 && !bare.leaves().empty()) {
+    const Values all = joined(values, due());
+    const plan::Subgraph subgraph(graph, all);
+    if (all.size() > values.size() && work_of(bare) >= kShareWorthJoining * work_of(subgraph)) {
+      choices.push_back(joined(all, worth_holding(subgraph)));
+    }
+  }
+  const Values holdable = worth_holding(bare);
+  choices.push_back(joined(values, holdable));
+  choices.push_back(values);
+
+  std::optional<Evaluation> evaluation;
+  for (size_t i = 0; i < choices.size() && !(evaluation && evaluation->plan->fits); ++i) {
+    evaluation = prepare(choices[i], {});
+  }
+  std::vector<at::Tensor> data = run(evaluation.value(), cause);
+  for (size_t i = 0; i < data.size(); ++i) {
+    const plan::ValueId id = evaluation->roots[i];
+    const bool holds = i >= values.size() || std::ranges::find(holdable, id) != holdable.end();
+    if (holds && !graph.value(id).is_known) {
+      held_[id] = {data[i], nullptr};
+      trace_.graph().set_known(id, true);
+    }
+  }
+  data.resize(values.size());
+  forget_unreachable({});
+  spill_held(account_.budget() / kHeldShare);
+  return data;
+}
+
+Evaluator::Outcome Evaluator::finish(std::vector<Values> choices, bool rehearse) {
+  forget_unreachable({});
+  std::optional<Evaluation> evaluation;
+  size_t choice = 0;
+  for (; choice < choices.size() && !(evaluation && evaluation->plan->fits); ++choice) {
+    std::unordered_set<plan::ValueId> seen;
+    for (plan::ValueId& id : choices[choice]) {
+      id = seen.insert(id).second ? id : trace_.add_copy(id);
+    }
+    evaluation = prepare(std::move(choices[choice]), trace_.effects());
+  }
+  Outcome outcome{choice - 1, {}};
+  if (rehearse && evaluation.value().plan->fits) {
+    reporter_.note_whole_ops(evaluation->subgraph);
+    reporter_.note_evaluation(*evaluation, "", account_.spent());
+  } else {
+    outcome.data = run(evaluation.value(), "");
+  }
+  for (const auto& [id, data] : std::exchange(held_, {})) {
+    trace_.graph().set_known(id, false);
+  }
+  return outcome;
+}
+
+void Evaluator::forget_unreachable(const Values& also) {
+  const plan::Graph& graph = trace_.graph();
+  Values roots = values_of(storages_.live());
+  roots.insert(roots.end(), also.begin(), also.end());
+  for (const plan::NodeId effect : trace_.effects()) {
+    std::ranges::copy(graph.operands(effect), std::back_inserter(roots));
+  }
+  std::vector<bool> reachable(graph.value_count());
+  graph.walk(roots, [&](plan::ValueId id) { return reachable[id] = true; });
+  trace_.inputs().retain(reachable);
+  std::erase_if(held_, [&](const auto& entry) { return !reachable[entry.first]; });
+}
+
+Values Evaluator::worth_holding(const plan::Subgraph& subgraph) {
+  const plan::Graph& graph = trace_.graph();
+  Values values;
+  graph.walk(values_of(storages_.live()), [&](plan::ValueId id) {
+    const plan::Value& value = graph.value(id);
+    const bool holds = subgraph.needs(id) && !value.is_known && !value.batch[0] &&
+                       !subgraph.split(id) && graph.buffer(id) == id &&
+                       trace_.descent(id) == record::Descent::Data;
+    if (holds) {
+      values.push_back(id);
+    }
+    return !holds;
+  });
+  std::ranges::sort(values);
+  return values;
+}
+
+// The oldest go first: in an unrolled loop they are the last to be needed again.
+void Evaluator::spill_held(int64_t keep) {
+  if (!options_.spill) {
+    return;
+  }
+  const KernelScope scope;
+  for (auto entry = held_.rbegin(); entry != held_.rend(); ++entry) {
+    auto& [id, data] = *entry;
+    if (!data.tensor.defined() || trace_.graph().type(id).opaque ||
+        data.tensor.device() != account_.device()) {
+      continue;
+    }
+    const auto bytes = static_cast<int64_t>(data.tensor.nbytes());
+    keep -= bytes;
+    if (keep < 0) {
+      std::shared_ptr<run::Blob> blob = spill()->reserve(bytes);
+      blob->write(0, data.tensor);
+      data = {at::Tensor(), std::move(blob)};
+      trace_.graph().set_known(id, true, /*spilled=*/true);
+      reporter_.note_spill(bytes);
+    }
+  }
+}
+
+Evaluation Evaluator::prepare(Values roots, std::span<const plan::NodeId> effects) {
+  if (options_.spill == run::kSpillToHost && account_.device().is_cpu()) {
+    throw std::invalid_argument(
+        "wholebatch: spill=\"host\" moves values off a GPU, and this step runs on the CPU. Name a "
+        "folder.");
+  }
+  plan::Subgraph subgraph(trace_.graph(), roots, effects);
+  const plan::Limits limits{account_.room(), options_.micro_batch.value_or(INT64_MAX),
+                            options_.spill.has_value(), device_code(account_.device())};
+  auto plan = plan::cached_plan(subgraph, roots, limits);
+  return {std::move(roots), std::move(subgraph), limits, std::move(plan)};
+}
+
+run::Spill* Evaluator::spill() {
+  if (options_.spill && !spill_) {
+    spill_ = run::open_spill(*options_.spill);
+  }
+  return spill_.get();
+}
+
+run::Bindings Evaluator::bind(const plan::Subgraph& subgraph) {
+  const KernelScope scope;
+  run::Bindings bindings;
+  record::Inputs::Checked checked;
+  for (const plan::ValueId id : subgraph.leaves()) {
+    const TensorType type = trace_.type(id);
+    if (const auto held = held_.find(id); held != held_.end()) {
+      bindings.leaves.push_back(held->second);
+    } else if (type.geometry.numel() == 0) {
+      bindings.leaves.push_back({allocate(type.geometry, type.element), nullptr});
+    } else {
+      bindings.leaves.push_back({trace_.inputs().fetch(id, type, checked), nullptr});
+    }
+  }
+  for (const plan::NodeId id : subgraph.nodes()) {
+    bindings.scalars.push_back(trace_.scalars(id));
+  }
+  return bindings;
+}
+
+// Kernel workspace is an estimate. If the allocator refuses, the run has changed nothing, and is
+// repeated with a smaller plan. The sequence of plans is fixed, so the result is too.
+std::vector<at::Tensor> Evaluator::run(Evaluation& evaluation, const std::string& cause) {
+  reporter_.note_whole_ops(evaluation.subgraph);
+  if (!evaluation.plan->fits) {
+    throw reporter_.does_not_fit(evaluation);
+  }
+  const run::Bindings bindings = bind(evaluation.subgraph);
+  const int64_t spent = account_.spent();
+  const int64_t room = account_.budget() - spent;
+  while (true) {
+    std::optional<int64_t> needed = Overruns::get().find(evaluation.plan, room);
+    std::exception_ptr out_of_memory;
+    try {
+      if (!needed) {
+        const run::Resources resources{account_.memory(),
+                                       evaluation.plan->spilled_bytes > 0 ? spill() : nullptr,
+                                       [&] { frontend_.poll(); }};
+        std::vector<at::Tensor> data;
+        frontend_.run_unlocked([&] { data = run::execute(*evaluation.plan, bindings, resources); });
+        reporter_.note_evaluation(evaluation, cause, spent);
+        return data;
+      }
+    } catch (const run::Overrun& overrun) {
+      needed = overrun.needed() - account_.memory().used();
+      Overruns::get().add(evaluation.plan, room, *needed);
+    } catch (const c10::OutOfMemoryError&) {
+      out_of_memory = std::current_exception();
+    }
+    const int64_t failed = evaluation.plan->peak_bytes;
+    evaluation.limits.bytes = failed - failed / 4;
+    auto smaller = plan::cached_plan(evaluation.subgraph, evaluation.roots, evaluation.limits);
+    if (!smaller->fits) {
+      evaluation.limits.bytes = smaller->least_bytes;
+      smaller = plan::cached_plan(evaluation.subgraph, evaluation.roots, evaluation.limits);
+    }
+    if (!smaller->fits || smaller->peak_bytes >= failed) {
+      if (!needed) {
+        std::rethrow_exception(out_of_memory);
+      }
+      throw account_.error(spent + *needed, "the kernels' workspace on a single row",
+                           "Raise the budget.");
+    }
+    evaluation.plan = std::move(smaller);
+  }
+}
+
+}  // namespace wholebatch

@@ -1,0 +1,92 @@
+#include "block/survivors.h"
+
+#include <unordered_set>
+
+namespace wholebatch {
+namespace {
+
+using record::Tracked;
+
+constexpr int64_t kShareOfBudget = 8;
+
+int64_t pending_bytes(const Tracked* tracked) {
+  int64_t bytes = 0;
+  for (const record::Segment& segment : tracked->segments) {
+    bytes += segment.span.size();
+  }
+  return bytes;
+}
+
+template <class Test>
+bool any_value(const Tracked& tracked, Test test) {
+  return std::ranges::any_of(tracked.segments, test, &record::Segment::value);
+}
+
+bool has_batch(const Tracked& tracked, const plan::Graph& graph) {
+  return any_value(tracked,
+                   [&](plan::ValueId id) { return static_cast<bool>(graph.value(id).batch[0]); });
+}
+
+bool is_opaque(const Tracked& tracked, const plan::Graph& graph) {
+  return any_value(tracked, [&](plan::ValueId id) { return graph.type(id).opaque; });
+}
+
+}  // namespace
+
+Survivors find_survivors(record::Storages& storages, const record::Trace& trace,
+                         const record::Journal& journal, const std::vector<at::Tensor>& kept,
+                         int64_t budget) {
+  const std::vector<Tracked*> live = storages.live();
+  std::unordered_set<const Tracked*> named;
+  const auto name = [&](const at::Tensor& tensor) {
+    named.insert(tensor.defined() ? storages.find(tensor) : nullptr);
+  };
+  std::ranges::for_each(kept, name);
+  std::ranges::for_each(journal.gradients(), name);
+  for (const Tracked* tracked : live) {
+    name(record::grad_of(record::revive(tracked->tensor)));  // As `retain_grad` leaves it.
+  }
+
+  Survivors survivors;
+  for (Tracked* tracked : live) {
+    if (tracked->segments.empty() || is_opaque(*tracked, trace.graph())) {
+      continue;
+    }
+    if (tracked->birth == Tracked::Birth::Before || named.contains(tracked)) {
+      survivors.required.push_back(tracked);
+    } else if (has_batch(*tracked, trace.graph())) {
+      survivors.optional.push_back(tracked);
+    } else {
+      (pending_bytes(tracked) > budget / kShareOfBudget ? survivors.large : survivors.required)
+          .push_back(tracked);
+    }
+  }
+  std::ranges::stable_sort(survivors.optional, {}, pending_bytes);
+  int64_t bytes = 0;
+  std::erase_if(survivors.optional, [&](const Tracked* tracked) {
+    bytes += pending_bytes(tracked);
+    return bytes > budget / kShareOfBudget;
+  });
+  return survivors;
+}
+
+Survivors::Group find_constants(record::Storages& storages, const record::Trace& trace) {
+  Survivors::Group constants = storages.live();
+  std::erase_if(constants, [&](const Tracked* tracked) {
+    return tracked->segments.empty() || tracked->birth == Tracked::Birth::Before ||
+           has_batch(*tracked, trace.graph()) || is_opaque(*tracked, trace.graph()) ||
+           any_value(*tracked,
+                     [&](plan::ValueId id) { return trace.descent(id) == record::Descent::Data; });
+  });
+  return constants;
+}
+
+std::vector<plan::ValueId> values_of(const Survivors::Group& group) {
+  std::vector<plan::ValueId> values;
+  for (const Tracked* tracked : group) {
+    std::ranges::transform(tracked->segments, std::back_inserter(values), &record::Segment::value);
+  }
+  return values;
+}
+
+}  // namespace wholebatch

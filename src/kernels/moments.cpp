@@ -1,0 +1,106 @@
+// Statistics that merge without cancellation. They are always doubles, so a mean far larger than
+// the spread costs no more than the input's own rounding.
+
+#include <ATen/Dispatch.h>
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+#include "kernels/channels.h"
+#include "kernels/ops.h"
+
+namespace wholebatch::ops {
+namespace {
+
+/// Adds up the deviations from `shift` and their squares.
+template <class T>
+WHOLEBATCH_VECTORISED void add_deviations(const T* data, Planes planes, double shift, double& sum,
+                                          double& squares) {
+  double first = 0;
+  double second = 0;
+  for (int64_t row = 0; row < planes.rows; ++row, data += planes.channels * planes.plane) {
+#pragma omp simd reduction(+ : first, second)
+    for (int64_t i = 0; i < planes.plane; ++i) {
+      const double deviation = static_cast<double>(data[i]) - shift;
+      first += deviation;
+      second += deviation * deviation;
+    }
+  }
+  sum = first;
+  squares = second;
+}
+
+template <class T>
+void channel_moments(const at::Tensor& self, double* out) {
+  const Planes planes(self);
+  const auto count = static_cast<double>(planes.rows * planes.plane);
+  planes.for_channels([&](int64_t channel) {
+    const T* data = self.const_data_ptr<T>() + planes.offset(0, channel);
+    // Any sample lies within sqrt(count) deviations of the mean. That is near enough for floats
+    // summed as doubles. Doubles take a second pass, about the mean itself.
+    double mean = data[0];
+    double sum = 0;
+    double squares = 0;
+    for (int pass = 0; pass < (std::is_same_v<T, double> ? 2 : 1); ++pass) {
+      add_deviations(data, planes, mean, sum, squares);
+      mean += sum / count;
+    }
+    out[channel] = count;
+    out[planes.channels + channel] = mean;
+    out[2 * planes.channels + channel] = std::max(squares - sum * sum / count, 0.0);
+  });
+}
+
+at::Tensor moments_kernel(const at::Tensor& self, at::IntArrayRef dims) {
+  std::vector<int64_t> sizes{3};
+  int64_t count = 1;
+  for (int64_t dim = 0; dim < self.dim(); ++dim) {
+    if (std::ranges::find(dims, dim) == dims.end()) {
+      sizes.push_back(self.size(dim));
+    } else {
+      count *= self.size(dim);
+    }
+  }
+  at::Tensor out = at::empty(sizes, self.options().dtype(at::kDouble));
+  if (self.is_meta()) {
+    return out;
+  }
+  if (Planes::suit(self) && sizes.size() == 2 && std::ranges::find(dims, 1) == dims.end()) {
+    AT_DISPATCH_FLOATING_TYPES(self.scalar_type(), "moments", [&] {
+      channel_moments<scalar_t>(self, out.mutable_data_ptr<double>());
+    });
+    return out;
+  }
+  // Two passes. The second also finds what rounding took from the first one's mean.
+  const at::ScalarType dtype = at::toOpMathType(self.scalar_type());
+  const at::Tensor rough = self.mean(dims, /*keepdim=*/true, dtype);
+  const at::Tensor deviations = self - rough;
+  const at::Tensor rest = deviations.sum(dims).to(at::kDouble) / count;
+  out[0].fill_(count);
+  out[1].copy_(rest + rough.view(rest.sizes()));
+  out[2].copy_((deviations.square_().sum(dims) - rest.square() * count).clamp_min(0));
+  return out;
+}
+
+}  // namespace
+
+at::Tensor moments(const at::Tensor& self, at::IntArrayRef dims) {
+  static const auto op = find_op("wholebatch::moments", moments_kernel);
+  return op.call(self, dims);
+}
+
+void merge_moments(const at::Tensor& total, const at::Tensor& part) {
+  const at::Tensor gap = part[1] - total[1];
+  const at::Tensor share = part[0] / (total[0] + part[0]);
+  total[2].add_(part[2]).addcmul_(gap.square() * share, total[0]);
+  total[1].addcmul_(gap, share);
+  total[0].add_(part[0]);
+}
+
+TORCH_LIBRARY_FRAGMENT(wholebatch, library) {
+  library.def("moments(Tensor self, int[] dims) -> Tensor");
+  library.impl("moments", c10::DispatchKey::CompositeExplicitAutograd, moments_kernel);
+}
+
+}  // namespace wholebatch::ops

@@ -1,0 +1,52 @@
+#pragma once
+
+// The engine's own operators, in the namespace `wholebatch::`. Lowerings are written in terms of
+// them. Each function here goes through the dispatcher, so a call under the recorder is recorded.
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <tuple>
+
+namespace wholebatch::ops {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+enum class Distribution : uint8_t {
+  Bernoulli,    ///< 1 with probability `a`.
+  Uniform,      ///< From `a` up to `b`.
+  Normal,       ///< Mean `a`, deviation `b`.
+  Exponential,  ///< Rate `a`.
+  Integer,      ///< From `a` up to `b`.
+};
+
+/// Fills `self` so that each element depends only on `key` and its index in the full tensor.
+void draw(const at::Tensor& self, int64_t key, Distribution distribution, double a, double b);
+
+/// Count, mean and sum of squared deviations over `dims`, stacked along a new first dimension.
+at::Tensor moments(const at::Tensor& self, at::IntArrayRef dims);
+/// Makes `total` the moments of its own samples and those of `part` together. Not an operator.
+void merge_moments(const at::Tensor& total, const at::Tensor& part);
+
+// In the batch norm operators, dimension 1 of `input` holds the channels, and the one-dimensional
+// arguments have an element for each.
+
+/// The mean and the inverse deviation.
+std::tuple<at::Tensor, at::Tensor> batch_norm_statistics(const at::Tensor& moments, double eps,
+                                                         at::ScalarType dtype);
+void batch_norm_track(const at::Tensor& running_mean, const at::Tensor& running_var,
+                      const at::Tensor& moments, double momentum);
+at::Tensor batch_norm_apply(const at::Tensor& input, const at::Tensor& mean,
+                            const at::Tensor& invstd, const OptionalTensor& weight,
+                            const OptionalTensor& bias);
+/// The gradients of the weight and the bias.
+std::tuple<at::Tensor, at::Tensor> batch_norm_sums(const at::Tensor& grad, const at::Tensor& input,
+                                                   const at::Tensor& mean,
+                                                   const at::Tensor& invstd);
+/// The gradient of the input, given those sums over all `count` elements of a channel.
+at::Tensor batch_norm_input_grad(const at::Tensor& grad, const at::Tensor& input,
+                                 const at::Tensor& mean, const at::Tensor& invstd,
+                                 const OptionalTensor& weight, const at::Tensor& weight_sum,
+                                 const at::Tensor& bias_sum, int64_t count);
+
+}  // namespace wholebatch::ops

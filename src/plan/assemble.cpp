@@ -1,0 +1,414 @@
+#include "plan/assemble.h"
+
+#include <cmath>
+
+#include "plan/footprint.h"
+
+namespace wholebatch::plan {
+namespace {
+
+using Action = Step::Action;
+
+/// Micro-batches are sized for this share of the room, since an allocator cannot pack perfectly.
+constexpr double kFill = 0.9;
+/// Smaller whole values are not worth a write.
+constexpr int64_t kSmallestSpill = 4096;
+
+/// A sweep before its micro-batch size is known.
+struct Draft {
+  Sweep sweep;
+  /// The memory that each step takes, on top of the whole values.
+  std::vector<Footprint> footprints;
+  /// The slots that it reads as a whole or from store, and those that it fills.
+  std::vector<SlotId> reads;
+  std::vector<SlotId> fills;
+  double work = 0;
+  double traffic = 0;
+  double overhead = 0;
+};
+
+class Drafter {
+ public:
+  Drafter(const Program& program, const std::vector<OpCost>& costs, const Retention& retention,
+          size_t sweeps)
+      : program_(program),
+        costs_(costs),
+        cones_(program),
+        starting_(sweeps),
+        stored_(program.slots.size()),
+        seen_(program.slots.size(), kNone),
+        last_step_(program.slots.size()),
+        owned_(program.slots.size()) {
+    for (const Stored& stored : retention) {
+      starting_[stored.first].push_back(stored);
+    }
+  }
+
+  /// Sweeps are drafted in order.
+  Draft draft(const Group& barriers, int32_t index) {
+    now_ = index;
+    for (const Stored& stored : starting_[now_]) {
+      stored_[stored.slot] = stored;
+    }
+    Draft draft;
+    draft.sweep.rows = program_.ops[barriers[0]].cut.rows;
+    draft.sweep.cause = barriers.back();
+    const auto available = [&](SlotId id) {
+      return stored_[id].first < now_ && now_ <= stored_[id].last;
+    };
+    for (const OpId id : cones_.find(barriers, available)) {
+      load_inputs(draft, id);
+      run(draft, id, std::ranges::binary_search(barriers, id));
+    }
+    measure(draft);
+    return draft;
+  }
+
+ private:
+  bool first_sight(SlotId id) { return std::exchange(seen_[id], now_) != now_; }
+
+  void load_inputs(Draft& draft, OpId id) {
+    for (const SlotId input : program_.ops[id].inputs) {
+      if (!first_sight(input)) {
+        continue;
+      }
+      draft.reads.push_back(input);
+      if (const Slot& slot = program_.slots[input]; slot.split) {
+        const bool spilled = stored_[input].spilled;
+        draft.sweep.steps.push_back({spilled ? Action::Fetch : Action::Load, input, {}});
+        draft.traffic += load_cost(slot, spilled);
+        owned_[input] = spilled || !slot.type().geometry.rows_are_outermost(slot.split);
+      }
+    }
+  }
+
+  void run(Draft& draft, OpId id, bool is_barrier) {
+    const Op& op = program_.ops[id];
+    draft.sweep.steps.push_back({is_barrier ? Action::Reduce : Action::Run, id, {}});
+    (op.kind == Op::Kind::Compute ? draft.work : draft.traffic) += costs_[id].work;
+    draft.overhead += costs_[id].overhead;
+    for (SlotId slot = op.first_result; const Slot& result : program_.results(id)) {
+      const Stored& stored = stored_[slot];
+      if (result.split) {
+        seen_[slot] = now_;
+        owned_[slot] = true;
+        if (stored.slot != kNone && stored.first == now_) {
+          draft.sweep.steps.push_back({stored.spilled ? Action::Spill : Action::Keep, slot, {}});
+          draft.traffic += store_cost(result, stored.spilled);
+          draft.fills.push_back(slot);
+        }
+      } else if (is_barrier && (op.kind == Op::Kind::Gather || result.total != kNone)) {
+        draft.fills.push_back(result.total != kNone ? result.total : slot);
+      }
+      ++slot;
+    }
+  }
+
+  /// Calls `touch(slot, is_new)` for each micro-batch that a step reads or makes.
+  template <class Touch>
+  void for_pieces(const Step& step, Touch touch) const {
+    if (step.action != Action::Run && step.action != Action::Reduce) {
+      touch(step.id, step.action == Action::Load || step.action == Action::Fetch);
+      return;
+    }
+    const Op& op = program_.ops[step.id];
+    for (const SlotId input : op.inputs) {
+      if (program_.slots[input].split) {
+        touch(input, false);
+      }
+    }
+    for (SlotId slot = op.first_result; slot < op.first_result + op.result_count; ++slot) {
+      if (program_.slots[slot].split) {
+        touch(slot, true);
+      }
+    }
+  }
+
+  void measure(Draft& draft) {
+    auto& steps = draft.sweep.steps;
+    for (size_t i = 0; i < steps.size(); ++i) {
+      for_pieces(steps[i], [&](SlotId id, bool) { last_step_[id] = i; });
+    }
+    Footprint live;
+    std::vector<SlotId> reusable;
+    for (size_t i = 0; i < steps.size(); ++i) {
+      Step& step = steps[i];
+      Footprint during = live;
+      reusable.clear();
+      for_pieces(step, [&](SlotId id, bool is_new) {
+        const Footprint size = owned_[id] ? footprint(program_.slots[id]) : Footprint{};
+        if (is_new) {
+          live += size;
+        }
+        if (last_step_[id] == i) {
+          step.dying.push_back(id);
+          live -= size;
+          if (owned_[id]) {
+            reusable.push_back(id);
+          }
+        }
+      });
+      during += transient(step, reusable);
+      draft.footprints.push_back(during);
+    }
+  }
+
+  Footprint transient(const Step& step, std::span<const SlotId> reusable) const {
+    if (step.action == Action::Run || step.action == Action::Reduce) {
+      return working_set(program_, step.id, reusable);
+    }
+    const Slot& slot = program_.slots[step.id];
+    const bool on_disk = step.action == Action::Spill || step.action == Action::Fetch;
+    const bool arrives = step.action == Action::Load || step.action == Action::Fetch;
+    Footprint size = arrives && owned_[step.id] ? footprint(slot) : Footprint{};
+    if (on_disk && !slot.type().geometry.rows_are_outermost(slot.split)) {
+      size += footprint(slot);  // On disk the rows are outermost, which takes a copy.
+    }
+    return size;
+  }
+
+  const Program& program_;
+  const std::vector<OpCost>& costs_;
+  ConeFinder cones_;
+  std::vector<std::vector<Stored>> starting_;
+  std::vector<Stored> stored_;
+  std::vector<int32_t> seen_;
+  std::vector<size_t> last_step_;
+  /// Whether a micro-batch has memory of its own, and is not a slice of what was kept.
+  std::vector<bool> owned_;
+  int32_t now_ = 0;
+};
+
+/// Walks the stages with the whole values that exist between them.
+class Assembler {
+ public:
+  Assembler(const Program& program, const Schedule& schedule, const std::vector<OpCost>& costs,
+            std::vector<Draft> drafts, bool spill_wholes, const Limits& limits)
+      : program_(program),
+        schedule_(schedule),
+        costs_(costs),
+        drafts_(std::move(drafts)),
+        spill_wholes_(spill_wholes),
+        limits_(limits),
+        states_(program.slots.size()) {}
+
+  Plan run() && {
+    find_next_uses();
+    for (stage_ = 0; stage_ < schedule_.stages.size(); ++stage_) {
+      const Schedule::Stage stage = schedule_.stages[stage_];
+      for (const Use use : uses_[stage_]) {
+        fetch(use.slot);
+      }
+      if (stage.sweep != kNone) {
+        add_sweep(stage.sweep);
+      } else {
+        add_op(stage.op);
+      }
+      release_used();
+    }
+    std::ranges::for_each(program_.roots, [&](SlotId id) { fetch(program_.slots[id].buffer); });
+    plan_.fits = plan_.least_bytes <= limits_.bytes;
+    plan_.cost += plan_.work;
+    return std::move(plan_);
+  }
+
+ private:
+  static constexpr int32_t kNever = -1;
+
+  struct Use {
+    SlotId slot;
+    /// How many sweeps run before the next stage that needs the same data, or kNever.
+    int32_t wait;
+  };
+
+  struct State {
+    int64_t bytes = 0;  ///< In memory now.
+    bool on_disk = false;
+    bool was_written = false;
+  };
+
+  void find_next_uses() {
+    uses_.resize(schedule_.stages.size());
+    auto sweeps_before = static_cast<int32_t>(schedule_.sweeps.size());
+    std::vector<int32_t> next(program_.slots.size(), kNever);
+    for (size_t id = 0; id < next.size(); ++id) {
+      next[id] = program_.slots[id].is_root ? sweeps_before : kNever;
+      states_[id].on_disk = states_[id].was_written = program_.slots[id].is_spilled;
+    }
+    for (size_t index = uses_.size(); index-- > 0;) {
+      const Schedule::Stage stage = schedule_.stages[index];
+      const int32_t sweeps_after = sweeps_before;
+      sweeps_before -= stage.sweep != kNone ? 1 : 0;
+      const auto use = [&](SlotId id, bool is_made_here) {
+        uses_[index].push_back({id, next[id] == kNever ? kNever : next[id] - sweeps_after});
+        next[id] = is_made_here ? kNever : sweeps_before;
+      };
+      if (stage.sweep != kNone) {
+        std::ranges::for_each(drafts_[stage.sweep].reads, [&](SlotId id) { use(id, false); });
+        for (const SlotId id : drafts_[stage.sweep].fills) {
+          if (program_.ops[program_.slots[id].op].kind != Op::Kind::Total) {
+            use(id, true);
+          }
+        }
+        continue;
+      }
+      const Op& op = program_.ops[stage.op];
+      if (op.kind != Op::Kind::Total) {
+        std::ranges::for_each(op.inputs, [&](SlotId id) { use(id, false); });
+      }
+      for (SlotId id = op.first_result; id < op.first_result + op.result_count; ++id) {
+        use(id, true);
+      }
+    }
+  }
+
+  void resize(SlotId id, int64_t bytes) {
+    live_ += bytes - std::exchange(states_[id].bytes, bytes);
+  }
+
+  void note_peak(double least, double actual, OpId op) {
+    const auto bytes = [&](double extra) { return live_ + static_cast<int64_t>(std::ceil(extra)); };
+    if (bytes(least) > plan_.least_bytes) {
+      plan_.least_bytes = bytes(least);
+      plan_.hungriest = op;
+    }
+    plan_.peak_bytes = std::max(plan_.peak_bytes, bytes(actual));
+  }
+
+  void move_over_disk(Action action, SlotId id) {
+    plan_.steps.push_back({action, id, {}});
+    states_[id].on_disk = action == Action::Spill;
+    resize(id, states_[id].on_disk ? 0 : program_.slots[id].bytes);
+    plan_.cost += static_cast<double>(program_.slots[id].bytes) / kSpillBytesPerSecond;
+  }
+
+  void fetch(SlotId id) {
+    if (states_[id].on_disk) {
+      move_over_disk(Action::Fetch, id);
+      note_peak(0, 0, program_.slots[id].op);
+    }
+  }
+
+  void open_total(SlotId id) { resize(id, program_.slots[id].accumulator_bytes); }
+
+  void add_op(OpId id) {
+    const Op& op = program_.ops[id];
+    plan_.steps.push_back({Action::Run, id, {}});
+    std::vector<SlotId> reusable;
+    for (const Use use : uses_[stage_]) {
+      if (use.wait == kNever && states_[use.slot].bytes > 0) {
+        reusable.push_back(use.slot);
+      }
+    }
+    double extra = working_set(program_, id, reusable).fixed;
+    if (op.kind == Op::Kind::Term) {
+      open_total(program_.results(id)[0].total);
+    } else if (op.kind == Op::Kind::Total) {
+      const Slot& total = program_.results(id)[0];
+      extra = total.accumulator_bytes > total.bytes ? static_cast<double>(total.bytes) : 0;
+    }
+    note_peak(extra, extra, id);
+    for (SlotId slot = op.first_result; const Slot& result : program_.results(id)) {
+      resize(slot++, result.bytes);
+    }
+    (op.kind == Op::Kind::Compute ? plan_.work : plan_.cost) += costs_[id].work;
+  }
+
+  void add_sweep(int32_t index) {
+    Draft& draft = drafts_[index];
+    Sweep& sweep = draft.sweep;
+    plan_.steps.push_back({Action::Sweep, index, {}});
+    for (const SlotId id : draft.fills) {
+      if (program_.ops[program_.slots[id].op].kind == Op::Kind::Total) {
+        open_total(id);
+      } else if (!program_.slots[id].split) {
+        resize(id, program_.slots[id].bytes);
+      }
+    }
+    for (const Step& step : sweep.steps) {
+      if (step.action == Action::Keep) {
+        resize(step.id, program_.slots[step.id].bytes);
+      } else if (step.action == Action::Spill) {
+        plan_.spilled_bytes += program_.slots[step.id].type().geometry.bytes();
+      }
+    }
+    sweep.micro_batch = choose_micro_batch(draft);
+    for (size_t i = 0; i < sweep.steps.size(); ++i) {
+      const Step& step = sweep.steps[i];
+      const bool is_op = step.action == Action::Run || step.action == Action::Reduce;
+      note_peak(draft.footprints[i].at(1), draft.footprints[i].at(sweep.micro_batch),
+                is_op ? step.id : program_.slots[step.id].op);
+    }
+    const int64_t pieces = (sweep.rows + sweep.micro_batch - 1) / sweep.micro_batch;
+    plan_.work += draft.work;
+    plan_.cost += draft.traffic + static_cast<double>(pieces) * draft.overhead;
+    plan_.sweeps.push_back(std::move(sweep));
+  }
+
+  int64_t choose_micro_batch(const Draft& draft) const {
+    const int64_t rows = draft.sweep.rows;
+    auto most = static_cast<double>(rows);
+    for (const Footprint footprint : draft.footprints) {
+      const double room = static_cast<double>(limits_.bytes - live_) - footprint.fixed;
+      if (footprint.per_row * most > kFill * room) {
+        most = footprint.per_row > 0 ? kFill * room / footprint.per_row : 1;
+      }
+    }
+    const int64_t fitting = std::max<int64_t>(1, static_cast<int64_t>(std::max(most, 1.0)));
+    if (limits_.micro_batch <= fitting) {
+      return limits_.micro_batch;
+    }
+    // The same number of micro-batches, evened out.
+    const int64_t pieces = (rows + fitting - 1) / fitting;
+    return (rows + pieces - 1) / pieces;
+  }
+
+  void release_used() {
+    const size_t step = plan_.steps.size() - 1;
+    for (const Use use : uses_[stage_]) {
+      const Slot& slot = program_.slots[use.slot];
+      State& state = states_[use.slot];
+      if (use.wait == kNever) {
+        plan_.steps[step].dying.push_back(use.slot);
+        resize(use.slot, 0);
+      } else if (spill_wholes_ && use.wait >= 2 && state.bytes >= kSmallestSpill && !slot.split &&
+                 !slot.is_root && !slot.type().opaque) {
+        plan_.spilled_bytes += std::exchange(state.was_written, true) ? 0 : slot.bytes;
+        move_over_disk(Action::Spill, use.slot);
+      }
+    }
+  }
+
+  const Program& program_;
+  const Schedule& schedule_;
+  const std::vector<OpCost>& costs_;
+  std::vector<Draft> drafts_;
+  bool spill_wholes_;
+  Limits limits_;
+  std::vector<State> states_;
+  /// For each stage, the slots that it reads or makes.
+  std::vector<std::vector<Use>> uses_;
+  size_t stage_ = 0;
+  int64_t live_ = 0;
+  Plan plan_;
+};
+
+}  // namespace
+
+Plan assemble(const std::shared_ptr<const Program>& program, const Schedule& schedule,
+              const std::vector<OpCost>& costs, const Retention& retention, bool spill_wholes,
+              const Limits& limits) {
+  Drafter drafter(*program, costs, retention, schedule.sweeps.size());
+  std::vector<Draft> drafts;
+  for (int32_t index = 0; index < std::ssize(schedule.sweeps); ++index) {
+    drafts.push_back(drafter.draft(schedule.sweeps[index], index));
+  }
+  Plan plan = Assembler(*program, schedule, costs, std::move(drafts), spill_wholes, limits).run();
+  plan.program = program;
+  for (OpId id = 0; id < std::ssize(costs); ++id) {
+    plan.plain_work += program->ops[id].kind == Op::Kind::Compute ? costs[id].work : 0;
+  }
+  return plan;
+}
+
+}  // namespace wholebatch::plan

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "plan/geometry.h"
+#include "plan/rule.h"
+
+namespace wholebatch::plan {
+
+/// An operator at given shapes: all that the planner knows about it. Nodes share signatures, and
+/// a front end derives from this to add what it needs to run one.
+struct Signature : std::enable_shared_from_this<Signature> {
+  enum class Kind : uint8_t {
+    Compute,  ///< Makes new dense results.
+    Input,    ///< Stands for a tensor that exists already.
+    View,     ///< Shows its one operand, which is no view, in another geometry.
+  };
+
+  struct Operand {
+    /// Only its shape is read: it passes its layout on, but nothing waits for it.
+    bool shape_only = false;
+    /// Result 0 can be written over it once nothing else needs it.
+    bool reusable = false;
+    /// Kernel workspace that grows and shrinks with this operand.
+    int64_t workspace = 0;
+  };
+
+  struct Result {
+    Geometry geometry;
+    int device = 0;
+    int64_t workspace = 0;
+    /// Bytes an element while it is being summed, if more than its own.
+    int64_t sum_itemsize = 0;
+    /// Meaningful only to the kernels that share it, so it cannot be sliced, joined or stored.
+    bool opaque = false;
+  };
+
+  Signature();
+  Signature(const Signature&) = delete;
+  Signature& operator=(const Signature&) = delete;
+  virtual ~Signature() = default;
+
+  /// Never shared by two signatures of a process, so it can key a cache.
+  const uint64_t id;
+  std::string name;
+  Kind kind = Kind::Compute;
+  std::vector<Operand> operands;
+  std::vector<Result> results;
+  Rule rule;
+  double flops = 0;
+  /// The result is the sum of the operands' memory, element by element: `a + b`, or a view that
+  /// only renames the elements of its base. Partial sums pass through it.
+  bool linear = false;
+  /// It can add a partial sum to an accumulator without making the partial sum first.
+  bool accumulates = false;
+};
+
+}  // namespace wholebatch::plan

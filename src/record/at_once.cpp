@@ -1,0 +1,131 @@
+// The exact fallback: a call that cannot be recorded gets real operands and runs where it stands.
+
+#include "plan/propagate.h"
+#include "record/recorder.h"
+
+namespace wholebatch::record {
+namespace {
+
+using Role = OperatorInfo::Role;
+
+bool has_memory(const at::Tensor& tensor) { return is_strided(tensor) && !tensor.is_meta(); }
+
+}  // namespace
+
+plan::Layout Recorder::Lineage::batch_in(const at::Tensor& result, bool is_dynamic) const {
+  const plan::Layout guess = plan::guess_batch(sizes, batch, result.sizes().vec());
+  if (batch && !guess && is_dynamic && result.dim() > 0 && result.size(0) > 1 &&
+      result.size(0) <= INT32_MAX) {
+    return {0, static_cast<int32_t>(result.size(0)), 1};  // The rows that a mask selected.
+  }
+  return guess;
+}
+
+Recorder::Lineage Recorder::lineage_of(const Pending& pending) {
+  Lineage lineage;
+  for (const Position position : pending.positions) {
+    if (const at::Tensor operand = pending.operand(position); storages_.is_traced(operand)) {
+      const ValueId value = storages_.read(operand);
+      lineage.descends |= trace_.descent(value) != Descent::None;
+      if (!lineage.batch) {
+        lineage.batch = trace_.graph().value(value).batch[0];
+        lineage.sizes = operand.sizes().vec();
+      }
+    }
+  }
+  return lineage;
+}
+
+// What the operator may write or hold on to gets its data. For the rest, a passing copy will do.
+Stack Recorder::real_arguments(const Pending& pending) {
+  for (const Position position : pending.positions) {
+    Tracked* tracked = storages_.find(pending.operand(position));
+    if (tracked != nullptr &&
+        (pending.info.writes[position.index] || pending.info.role == Role::Foreign)) {
+      settle(*tracked, pending.info.name);
+    }
+  }
+  std::vector<Position> waiting;
+  std::vector<ValueId> values;
+  for (const Position position : pending.positions) {
+    if (const at::Tensor operand = pending.operand(position); storages_.is_pending(operand)) {
+      waiting.push_back(position);
+      values.push_back(storages_.read(operand));
+    }
+  }
+  Stack stack = pending.stack;
+  if (!values.empty()) {
+    unshare_lists(stack);
+    for (size_t i = 0; at::Tensor& data : runner_.read(values, pending.info.name)) {
+      set_tensor_at(stack, waiting[i++], std::move(data));
+    }
+  }
+  return stack;
+}
+
+void Recorder::run_at_once(Pending& pending) {
+  const OperatorInfo& info = pending.info;
+  const bool is_whole_by_choice = random_ == Random::Torch && info.draws(pending.call());
+  const Lineage lineage = lineage_of(pending);
+  Stack stack = real_arguments(pending);
+  std::vector<at::Tensor> results;
+  for (const Position position : pending.positions) {
+    if (info.writes[position.index]) {
+      const at::Tensor& target = results.emplace_back(pending.operand(position));
+      if (has_memory(target)) {
+        storages_.protect(storages_.track(target), geometry_of(target).span());
+      } else if (target.is_sparse()) {
+        journal_.remember_data(target);
+      }
+    }
+  }
+  pending.op.callBoxed(stack);
+
+  for (const Position position : tensor_positions(stack)) {
+    const at::Tensor& result = results.emplace_back(tensor_at(stack, position));
+    // A foreign operator may hand back a tensor that it has had all along.
+    if (has_memory(result) && info.role != Role::Foreign && storages_.find(result) == nullptr &&
+        result.storage().use_count() == 1) {
+      storages_.track(result).birth = Tracked::Birth::Inside;
+    }
+  }
+  // Splitting resumes from here.
+  for (const at::Tensor& result : results) {
+    if (lineage.descends && has_memory(result) && !storages_.is_traced(result)) {
+      Tracked& tracked = storages_.track(result);
+      tracked.marks.add(geometry_of(result), lineage.batch_in(result, info.is_dynamic));
+      if (tracked.tensor.expired()) {
+        tracked.tensor = WeakTensor(result.getIntrusivePtr());
+      }
+    }
+  }
+  note_history(pending, static_cast<bool>(lineage.batch), results);
+  pending.stack = std::move(stack);
+  if (lineage.batch && !results.empty() && !is_whole_by_choice) {
+    runner_.ran_whole({info.name, frontend_.where()});
+  }
+}
+
+void Recorder::settle(Tracked& tracked, const std::string& cause) {
+  if (tracked.segments.empty()) {
+    return;
+  }
+  std::vector<ValueId> values;
+  std::ranges::transform(tracked.segments, std::back_inserter(values), &Segment::value);
+  std::vector<at::Tensor> data = runner_.read(values, cause);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Segment& segment = tracked.segments[i];
+    if (tracked.has_data) {
+      storages_.protect(tracked, segment.span);
+    }
+    // What was split, or came from the batch, is still recorded from here on.
+    if (tracked.birth != Tracked::Birth::Before && trace_.descent(segment.value) != Descent::None) {
+      plan::Geometry geometry = trace_.graph().type(segment.value).geometry;
+      geometry.offset = segment.span.begin / geometry.itemsize;
+      tracked.marks.add(geometry, trace_.graph().value(segment.value).batch[0]);
+    }
+  }
+  storages_.install(tracked, std::move(data));
+}
+
+}  // namespace wholebatch::record

@@ -1,0 +1,138 @@
+#include "record/infer.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/grad_mode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "aten/internals.h"
+
+namespace wholebatch::record {
+namespace {
+
+at::Tensor meta_like(const TensorType& type) {
+  at::Tensor tensor = at::detail::empty_strided_meta(type.geometry.sizes, type.geometry.strides,
+                                                     type.element.dtype);
+  tensor._set_conj(type.element.conj);
+  tensor._set_neg(type.element.neg);
+  return tensor;
+}
+
+at::Device result_device(const rules::Call& call, const Kernel& kernel) {
+  if (call.has("device")) {
+    const at::Device device = call["device"].toDevice();
+    if (device.is_cpu() || device.is_meta()) {
+      return device.type();
+    }
+    return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+  }
+  const auto elsewhere = std::ranges::find_if(
+      kernel.operand_types, [](const TensorType& type) { return !type.element.device.is_cpu(); });
+  return elsewhere == kernel.operand_types.end() ? at::Device(at::kCPU) : elsewhere->element.device;
+}
+
+void take_arguments(Kernel& kernel, const rules::Call& call, const OperatorInfo& info) {
+  kernel.arguments = call.arguments();
+  unshare_lists(kernel.arguments);
+  kernel.operand_positions = tensor_positions(call.arguments());
+  for (const Position position : kernel.operand_positions) {
+    TensorType type = type_of(tensor_at(call.arguments(), position));
+    type.geometry.offset = 0;
+    if (info.writes[position.index]) {
+      kernel.written.push_back(static_cast<int32_t>(kernel.operands.size()));
+      kernel.add_result(type.densified());
+    }
+    const bool is_first_target = kernel.written.size() == 1 && info.writes[position.index];
+    kernel.operands.push_back({.reusable = is_first_target && type.geometry.is_dense()});
+    kernel.operand_types.push_back(std::move(type));
+    set_tensor_at(kernel.arguments, position, at::Tensor());
+  }
+  for (size_t i = 0; i < kernel.arguments.size(); ++i) {
+    if (is_scalar_data(call, info, i)) {
+      kernel.scalar_arguments.push_back(static_cast<int32_t>(i));
+      kernel.arguments[i] = c10::IValue();
+    }
+  }
+}
+
+Stack run_meta(const Kernel& kernel, const rules::Call& call, const OperatorInfo& info,
+               at::Device device) {
+  Stack stack = call.arguments();
+  unshare_lists(stack);
+  for (size_t i = 0; i < kernel.operands.size(); ++i) {
+    set_tensor_at(stack, kernel.operand_positions[i], meta_like(kernel.operand_types[i]));
+  }
+  if (const int32_t argument = call.index("device"); argument >= 0) {
+    stack[argument] = at::Device(at::kMeta);
+  }
+  const KernelScope scope;
+  const at::AutoGradMode grad_mode(kernel.grad_mode);
+  call.op().callBoxed(stack);
+  if (info.entry->fix_returns) {
+    info.entry->fix_returns(call, device, stack);
+  }
+  return stack;
+}
+
+bool take_returns(Kernel& kernel, const c10::FunctionSchema& schema, Stack returns,
+                  at::Device device) {
+  unshare_lists(returns);
+  for (const Position position : tensor_positions(returns)) {
+    const at::Tensor tensor = tensor_at(returns, position);
+    set_tensor_at(returns, position, at::Tensor());
+    if (schema.returns()[position.index].alias_info() != nullptr) {
+      continue;
+    }
+    // Only these ask for strides. Other gaps are an accident of the meta kernel.
+    if (!is_strided(tensor) ||
+        (schema.name().ends_with("empty_strided") && !tensor.is_non_overlapping_and_dense())) {
+      return false;
+    }
+    TensorType type = type_of(tensor).densified();
+    type.element.device = device;
+    kernel.add_result(std::move(type));
+    kernel.return_positions.push_back(position);
+  }
+  kernel.returns = std::move(returns);
+  return true;
+}
+
+}  // namespace
+
+bool is_scalar_data(const rules::Call& call, const OperatorInfo& info, size_t argument) {
+  const c10::IValue& value = call.arguments()[argument];
+  if (value.isTensor()) {
+    return value.toTensor().defined() &&
+           value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+  }
+  if (!info.entry->scalars_are_data || value.isNone()) {
+    return false;
+  }
+  // Scalar, Scalar? or Scalar[]
+  const c10::TypePtr& type = call.op().schema().arguments()[argument].type();
+  const auto inner = type->containedTypes();
+  return (inner.empty() ? type : inner[0])->kind() == c10::TypeKind::NumberType;
+}
+
+std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const OperatorInfo& info,
+                                           std::vector<int32_t> counters) {
+  auto kernel = std::make_shared<Kernel>();
+  kernel->name = info.name;
+  kernel->op = call.op();
+  kernel->grad_mode = at::GradMode::is_enabled();
+  kernel->counters = std::move(counters);
+  take_arguments(*kernel, call, info);
+  const at::Device device = result_device(call, *kernel);
+  if (device.is_meta() || call.flag("pin_memory") ||
+      !take_returns(*kernel, call.op().schema(), run_meta(*kernel, call, info, device), device)) {
+    return nullptr;
+  }
+  if (info.entry->describe) {
+    rules::Builder builder(call, *kernel);
+    info.entry->describe(builder);
+    builder.finish();
+  }
+  kernel->accumulates = kernel->accumulate != nullptr;
+  return kernel;
+}
+
+}  // namespace wholebatch::record

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "aten/kernel.h"
+#include "record/operator_info.h"
+
+namespace wholebatch::record {
+
+/// Works out a call's results from its meta kernel, and its rule from the table. `counters` are
+/// the operands known to count 0, 1, 2, ... Throws what the meta kernel throws, and returns null
+/// if a placeholder cannot stand for a result.
+std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const OperatorInfo& info,
+                                           std::vector<int32_t> counters);
+
+/// Whether the argument's value belongs to the node and not to its kernel.
+bool is_scalar_data(const rules::Call& call, const OperatorInfo& info, size_t argument);
+
+}  // namespace wholebatch::record

@@ -1,0 +1,140 @@
+#include "record/inputs.h"
+
+#include <bit>
+#include <cstring>
+
+#include "aten/internals.h"
+
+namespace wholebatch::record {
+namespace {
+
+/// Not cryptographic. Each lane is a bijection of its state and of the next word, so any change
+/// to a single word shows.
+uint64_t checksum(const char* data, size_t bytes) {
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+  std::array<uint64_t, 8> lanes{};
+  const auto absorb = [&](const char* from, size_t size) {
+    decltype(lanes) words{};
+    std::memcpy(words.data(), from, size);
+    for (size_t i = 0; i < lanes.size(); ++i) {
+      lanes.at(i) = std::rotl(lanes.at(i) ^ words.at(i), 29) * kOdd;
+    }
+  };
+  for (; bytes >= sizeof(lanes); data += sizeof(lanes), bytes -= sizeof(lanes)) {
+    absorb(data, sizeof(lanes));
+  }
+  absorb(data, bytes);
+  uint64_t sum = 0;
+  for (const uint64_t lane : lanes) {
+    sum = std::rotl(sum ^ lane, 29) * kOdd;
+  }
+  return sum;
+}
+
+uint64_t checksum_of(const Source& source, plan::Span span, std::vector<Source::Checksum>& known) {
+  if (const auto found = std::ranges::find(known, span, &Source::Checksum::span);
+      found != known.end()) {
+    return found->sum;
+  }
+  const char* data = static_cast<const char*>(borrow_data(source.storage).data());
+  return known.emplace_back(span, checksum(data + span.begin, span.size())).sum;
+}
+
+/// PyTorch marks memory that it shares with NumPy, a file or another process as not resizable.
+bool can_change_unseen(const c10::Storage& storage) {
+  return storage.device().is_cpu() && !storage.resizable();
+}
+
+}  // namespace
+
+void Inputs::add(plan::ValueId id, const std::shared_ptr<Source>& source, plan::Span span,
+                 const at::Tensor& tensor) {
+  Input input{source, span};
+  if (!tensor.is_inference()) {
+    input.version = tensor.unsafeGetTensorImpl()->version_counter();
+    input.version_seen = input.version->current_version();
+  }
+  if (can_change_unseen(source->storage)) {
+    input.checksum = checksum_of(*source, span, source->checksums);
+  }
+  source->readers.push_back(id);
+  inputs_.emplace(id, std::move(input));
+}
+
+void Inputs::verify(const Input& input, std::vector<Source::Checksum>& checked) {
+  const Source& source = *input.source;
+  if (input.span.end > static_cast<int64_t>(source.storage.nbytes()) ||
+      (input.version && !source.was_written &&
+       input.version->current_version() != input.version_seen) ||
+      (input.checksum && *input.checksum != checksum_of(source, input.span, checked))) {
+    throw std::runtime_error(
+        "wholebatch: an input was overwritten before it was used. A block reads its inputs when it "
+        "ends, and this one was changed after an operator took it, through NumPy or by another "
+        "thread. Give each batch its own memory, as in torch.from_numpy(buffer).clone(), before "
+        "wholebatch.split.");
+  }
+}
+
+at::Tensor Inputs::fetch(plan::ValueId id, const TensorType& type, Checked& checked) const {
+  const Input& input = inputs_.at(id);
+  verify(input, checked[input.source.get()]);
+  input.source->checksums.clear();  // The next reader may follow a refill that is now harmless.
+  TORCH_CHECK(input.span.begin % type.geometry.itemsize == 0,
+              "wholebatch: views of different dtypes overlap at an odd offset. Clone one of them.");
+  plan::Geometry geometry = type.geometry;
+  geometry.offset = input.span.begin / geometry.itemsize;
+  return tensor_over(borrow_data(input.source->storage), geometry, type.element);
+}
+
+const Inputs::Input* Inputs::reader(const Source& source, plan::ValueId id) const {
+  const auto found = inputs_.find(id);
+  return found != inputs_.end() && found->second.source.get() == &source ? &found->second : nullptr;
+}
+
+std::optional<plan::Span> Inputs::cover(const Source& source, plan::Span span) const {
+  std::optional<plan::Span> covered;
+  for (const plan::ValueId id : source.readers) {
+    if (const Input* input = reader(source, id); input != nullptr && input->span.overlaps(span)) {
+      covered = plan::hull(covered.value_or(span), input->span);
+    }
+  }
+  return covered;
+}
+
+void Inputs::redirect(Source& source, plan::Span span, const at::Tensor& copy, plan::Span covered) {
+  const auto snapshot = std::make_shared<Source>(copy.storage());
+  std::erase_if(source.readers, [&](plan::ValueId id) {
+    const Input* input = reader(source, id);
+    if (input != nullptr && !input->span.overlaps(span)) {
+      return false;
+    }
+    if (input != nullptr) {
+      // A checksum moves along, and so still tells of a change from before the snapshot.
+      inputs_[id] = {.source = snapshot,
+                     .span = {input->span.begin - covered.begin, input->span.end - covered.begin},
+                     .checksum = input->checksum};
+    }
+    return true;
+  });
+  source.checksums.clear();
+}
+
+void Inputs::watch(Source& source) {
+  for (const plan::ValueId id : source.readers) {
+    const Input* input = reader(source, id);
+    if (input != nullptr && !input->checksum && source.storage.device().is_cpu()) {
+      inputs_[id].checksum = checksum_of(source, input->span, source.checksums);
+    }
+  }
+  source.checksums.clear();
+}
+
+void Inputs::retain(const std::vector<bool>& needed) {
+  std::erase_if(inputs_, [&](const auto& entry) { return !needed[entry.first]; });
+}
+
+int64_t Inputs::bytes() const {
+  return static_cast<int64_t>(inputs_.size() * (sizeof(Input) + 4 * sizeof(void*)));
+}
+
+}  // namespace wholebatch::record

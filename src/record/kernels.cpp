@@ -1,0 +1,218 @@
+#include "record/kernels.h"
+
+#include <ATen/core/grad_mode.h>
+#include <c10/core/DefaultDtype.h>
+
+#include <bit>
+#include <mutex>
+
+#include "record/infer.h"
+
+namespace wholebatch::record {
+namespace {
+
+/// The words that tell one signature from another.
+class Key {
+ public:
+  explicit Key(std::string_view kind) {
+    words_.reserve(kUsualWords * sizeof(int64_t));
+    words_.append(kind).push_back('\0');
+  }
+
+  const std::string& words() const { return words_; }
+
+  void add(int64_t word) {
+    const auto bytes = std::bit_cast<std::array<char, sizeof(word)>>(word);
+    words_.append(bytes.data(), bytes.size());
+  }
+
+  void add(at::IntArrayRef words) {
+    add(static_cast<int64_t>(words.size()));
+    std::ranges::for_each(words, [&](int64_t word) { add(word); });
+  }
+
+  void add(const Element& element) {
+    add(static_cast<int64_t>(element.dtype) << 32 | device_code(element.device) << 2 |
+        (element.conj ? 2 : 0) | (element.neg ? 1 : 0));
+  }
+
+  void add(const TensorType& type) {
+    add(type.geometry.sizes);
+    add(type.geometry.strides);
+    add(type.geometry.offset);
+    add(type.element);
+  }
+
+  /// What decides the result's dtype, and whether `alpha` leaves an addition plain.
+  void add_kind_of_scalar(const c10::IValue& value) {
+    if (value.isTensor()) {
+      add(element_of(value.toTensor()));
+    } else if (value.isList()) {
+      add(std::ssize(value.toListRef()));
+      std::ranges::for_each(value.toListRef(), [&](const auto& item) { add_kind_of_scalar(item); });
+    } else {
+      add(static_cast<int64_t>(value.toScalar().type()) << 1 |
+          (value.isInt() && value.toInt() == 1 ? 1 : 0));
+    }
+  }
+
+  /// False for a value that cannot be told from others of its type.
+  bool add_value(const c10::IValue& value) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      const at::Tensor& tensor = value.toTensor();
+      words_.push_back('t');
+      add(tensor.sizes());
+      add(tensor.strides());
+      add(element_of(tensor));
+      return !tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    }
+    if (value.isList()) {
+      add_tagged('l', std::ssize(value.toListRef()));
+      return std::ranges::all_of(value.toListRef(),
+                                 [&](const auto& item) { return add_value(item); });
+    }
+    if (value.isNone() || value.isTensor()) {
+      words_.push_back('n');
+    } else if (value.isInt()) {
+      add_tagged('i', value.toInt());
+    } else if (value.isBool()) {
+      add_tagged('b', value.toBool() ? 1 : 0);
+    } else if (value.isDouble()) {
+      add_tagged('d', std::bit_cast<int64_t>(value.toDouble()));
+    } else if (value.isComplexDouble()) {
+      add_tagged('c', std::bit_cast<int64_t>(value.toComplexDouble().real()));
+      add(std::bit_cast<int64_t>(value.toComplexDouble().imag()));
+    } else if (value.isDevice()) {
+      add_tagged('v', device_code(value.toDevice()));
+    } else if (value.isString()) {
+      add_tagged('s', std::ssize(value.toStringRef()));
+      words_.append(value.toStringRef());
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+ private:
+  static constexpr size_t kUsualWords = 40;
+
+  void add_tagged(char tag, int64_t word) {
+    words_.push_back(tag);
+    add(word);
+  }
+
+  std::string words_;
+};
+
+/// Two generations: when the young one is full, what was not used since it began is dropped.
+class Cache {
+ public:
+  /// Never destroyed: kernels hold operator handles, which may not outlive the dispatcher.
+  static Cache& get() {
+    static Cache& cache = *new Cache;
+    return cache;
+  }
+
+  template <class Make>
+  KernelPtr find_or(const Key& key, Make make) {
+    std::unique_lock lock(mutex_);
+    if (const auto found = young_.find(key.words()); found != young_.end()) {
+      return found->second;
+    }
+    KernelPtr kernel;
+    if (auto old = old_.extract(key.words())) {
+      kernel = std::move(old.mapped());
+    } else {
+      lock.unlock();  // Meta kernels can run Python.
+      kernel = make();
+      lock.lock();
+    }
+    if (young_.size() >= kGeneration) {
+      old_ = std::exchange(young_, {});
+    }
+    return young_.emplace(key.words(), std::move(kernel)).first->second;
+  }
+
+ private:
+  static constexpr size_t kGeneration = 4096;
+
+  std::mutex mutex_;
+  std::unordered_map<std::string, KernelPtr> young_;
+  std::unordered_map<std::string, KernelPtr> old_;
+};
+
+/// A kernel that runs no operator. `finish` completes it.
+template <class Finish>
+KernelPtr builtin(const char* name, std::initializer_list<const TensorType*> types, Finish finish) {
+  Key key(name);
+  std::ranges::for_each(types, [&](const TensorType* type) { key.add(*type); });
+  return Cache::get().find_or(key, [&] {
+    auto kernel = std::make_shared<Kernel>();
+    kernel->name = name;
+    finish(*kernel);
+    return kernel;
+  });
+}
+
+}  // namespace
+
+KernelPtr call_kernel(const rules::Call& call, const OperatorInfo& info,
+                      std::vector<int32_t> counters) {
+  Key key("call");
+  key.add(std::bit_cast<intptr_t>(&info));
+  key.add(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 1 |
+          (at::GradMode::is_enabled() ? 1 : 0));
+  key.add(std::vector<int64_t>(counters.begin(), counters.end()));
+  for (size_t i = 0; i < call.arguments().size(); ++i) {
+    const bool is_data = is_scalar_data(call, info, i);
+    key.add(is_data ? 1 : 0);
+    if (is_data) {
+      key.add_kind_of_scalar(call.arguments()[i]);
+    } else if (!key.add_value(call.arguments()[i])) {
+      return nullptr;
+    }
+  }
+  return Cache::get().find_or(key, [&] { return infer_kernel(call, info, std::move(counters)); });
+}
+
+KernelPtr input_kernel(TensorType type) {
+  type.geometry.offset = 0;
+  return builtin("input", {&type}, [&](Kernel& kernel) {
+    kernel.kind = Kernel::Kind::Input;
+    kernel.add_result(type);
+  });
+}
+
+KernelPtr view_kernel(const TensorType& base, const TensorType& view) {
+  return builtin("view", {&base, &view}, [&](Kernel& kernel) {
+    kernel.kind = Kernel::Kind::View;
+    kernel.operands.resize(1);
+    kernel.add_result(view);
+    kernel.rule = plan::view_rule(base.geometry, view.geometry);
+    kernel.linear = view.element == base.element && view.geometry.is_dense() &&
+                    view.geometry.span() == base.geometry.span();
+  });
+}
+
+KernelPtr scatter_kernel(const TensorType& base, const TensorType& view) {
+  return builtin("write through a view", {&base, &view}, [&](Kernel& kernel) {
+    kernel.method = Kernel::Method::Scatter;
+    kernel.operands = {{.reusable = true}, {}};
+    kernel.window = view;
+    kernel.add_result(base);
+    kernel.rule = plan::scatter_rule(base.geometry, view.geometry);
+  });
+}
+
+KernelPtr copy_kernel(const TensorType& type) {
+  return builtin("copy", {&type}, [&](Kernel& kernel) {
+    kernel.method = Kernel::Method::Copy;
+    kernel.operands = {{.reusable = type.geometry.is_dense()}};
+    kernel.add_result(type.densified());
+    for (int32_t dim = 0; dim < type.geometry.rank(); ++dim) {
+      kernel.rule.factors.push_back({type.geometry.sizes[dim], {{dim, 1}}, {{dim, 1}}});
+    }
+  });
+}
+
+}  // namespace wholebatch::record

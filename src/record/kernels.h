@@ -1,0 +1,26 @@
+#pragma once
+
+// Kernels by signature, from a bounded cache that all blocks share. A step that repeats therefore
+// runs no meta kernel again, and its plan is found by the kernels' ids.
+
+#include <memory>
+
+#include "aten/kernel.h"
+#include "record/operator_info.h"
+
+namespace wholebatch::record {
+
+using KernelPtr = std::shared_ptr<const Kernel>;
+
+/// As `infer_kernel`.
+KernelPtr call_kernel(const rules::Call& call, const OperatorInfo& info,
+                      std::vector<int32_t> counters);
+
+KernelPtr input_kernel(TensorType type);
+/// In these two, the view's offset counts from the start of the dense base.
+KernelPtr view_kernel(const TensorType& base, const TensorType& view);
+KernelPtr scatter_kernel(const TensorType& base, const TensorType& view);
+/// Makes a dense copy.
+KernelPtr copy_kernel(const TensorType& type);
+
+}  // namespace wholebatch::record

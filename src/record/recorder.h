@@ -1,0 +1,98 @@
+#pragma once
+
+#include <exception>
+#include <span>
+
+#include "record/journal.h"
+#include "record/kernels.h"
+#include "record/storages.h"
+#include "wholebatch/options.h"
+
+namespace wholebatch::record {
+
+/// What the recorder asks of whoever runs the graph.
+class Runner {
+ public:
+  Runner() = default;
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+  virtual ~Runner() = default;
+
+  /// Computes values in mid-step, for the operator or method `cause`.
+  virtual std::vector<at::Tensor> read(std::span<const ValueId> values,
+                                       const std::string& cause) = 0;
+  /// Called before a device is used. Throws if it cannot be.
+  virtual void use_device(at::Device device) = 0;
+  /// An operator took a split tensor whole, at once.
+  virtual void ran_whole(const Site& site) = 0;
+  virtual void drew_by_counter() = 0;
+};
+
+/// Decides, for each operator call, whether it runs at once or becomes a node.
+class Recorder final : private rules::Tracer {
+ public:
+  Recorder(Trace& trace, Storages& storages, Journal& journal, Runner& runner, Frontend& frontend,
+           Random random)
+      : trace_(trace),
+        storages_(storages),
+        journal_(journal),
+        runner_(runner),
+        frontend_(frontend),
+        random_(random) {}
+
+  void dispatch(const c10::OperatorHandle& op, Stack& stack);
+
+  void split(const at::Tensor& tensor, int64_t dim);
+  /// Computes what is pending in a storage, and puts it there.
+  void settle(Tracked& tracked, const std::string& cause);
+  void remember_data(const at::Tensor& tensor);
+
+ private:
+  /// One call, on its way through `dispatch`.
+  struct Pending {
+    const c10::OperatorHandle& op;
+    const OperatorInfo& info;
+    Stack& stack;
+    std::vector<Position> positions;
+    bool is_traced = false;
+
+    rules::Call call() const { return {op, stack}; }
+    at::Tensor operand(Position position) const { return tensor_at(stack, position); }
+  };
+
+  /// What a call's operands owe to the batch: the first that has one, with its sizes.
+  struct Lineage {
+    bool descends = false;
+    plan::Layout batch;
+    plan::Shape sizes;
+
+    plan::Layout batch_in(const at::Tensor& result, bool is_dynamic) const;
+  };
+
+  bool has_batch_in(const at::Tensor& tensor, const std::vector<int64_t>& dims) override;
+  bool draws_by_counter(const at::Tensor& tensor) override;
+
+  void view(Pending& pending);
+  void change_metadata(Pending& pending);
+  bool write_out(Pending& pending);
+  void compute(Pending& pending);
+  bool lower(Pending& pending);
+  bool can_record(const Pending& pending) const;
+  KernelPtr kernel_for(const Pending& pending, std::exception_ptr& failure);
+  void record(Pending& pending, const Kernel& kernel);
+  Lineage lineage_of(const Pending& pending);
+  Stack real_arguments(const Pending& pending);
+  void run_at_once(Pending& pending);
+  void note_history(const Pending& pending, bool is_split, std::span<const at::Tensor> results);
+
+  Trace& trace_;
+  Storages& storages_;
+  Journal& journal_;
+  Runner& runner_;
+  Frontend& frontend_;
+  Random random_;
+  /// The operator whose lowering is running. Its own calls of that operator are not lowered again.
+  const OperatorInfo* lowering_ = nullptr;
+};
+
+}  // namespace wholebatch::record

@@ -1,0 +1,316 @@
+#include "record/storages.h"
+
+#include "aten/internals.h"
+#include "record/kernels.h"
+
+namespace wholebatch::record {
+namespace {
+
+constexpr const char* kWaitingMessage =
+    "wholebatch: this tensor's data is pending until its budget block ends, and was used outside "
+    "the block's thread or by pointer. Use it after the block, with wholebatch.keep.";
+
+at::Tensor bytes_in(const c10::Storage& storage, plan::Span span) {
+  const TensorType type = bytes_type(span, storage.device());
+  return tensor_over(borrow_data(storage), type.geometry, type.element);
+}
+
+/// The span of a view with gaps, widened to whole steps of its outermost dimension where the
+/// storage allows. In that span the view's rows start at multiples of their length.
+plan::Span aligned_span(const plan::Geometry& view, int64_t storage_bytes) {
+  const plan::Span span = view.span();
+  int64_t step = view.itemsize;
+  int64_t period = view.itemsize;
+  for (int dim = 0; dim < view.rank(); ++dim) {
+    if (view.sizes[dim] > 1 && view.strides[dim] * view.itemsize >= step) {
+      step = view.strides[dim] * view.itemsize;
+      period = step * view.sizes[dim];
+    }
+  }
+  const plan::Span aligned{span.begin / step * step, span.begin / step * step + period};
+  return aligned.contains(span) && aligned.end <= storage_bytes ? aligned : span;
+}
+
+}  // namespace
+
+c10::Storage Tracked::live_storage() const {
+  const bool only_read = !source.expired() && storage.use_count() == 1;
+  return only_read ? c10::Storage() : c10::Storage(storage.lock());
+}
+
+Tracked* Storages::find(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) {
+    return nullptr;
+  }
+  const auto found = by_address_.find(tensor.storage().unsafeGetStorageImpl());
+  return found == by_address_.end() ? nullptr : found->second;
+}
+
+Tracked& Storages::track(const at::Tensor& tensor) {
+  if (Tracked* found = find(tensor)) {
+    return *found;
+  }
+  if (tracked_.size() >= next_sweep_at_) {
+    forget_dead();
+  }
+  Tracked& tracked = *tracked_.emplace_back(std::make_unique<Tracked>(tensor.storage()));
+  by_address_.emplace(tensor.storage().unsafeGetStorageImpl(), &tracked);
+  return tracked;
+}
+
+void Storages::forget_dead() {
+  constexpr size_t kLeastSweep = 64;
+  std::erase_if(tracked_, [&](const std::unique_ptr<Tracked>& tracked) {
+    return tracked->storage.expired() &&
+           by_address_.erase(tracked->storage._unsafe_get_target()) > 0;
+  });
+  next_sweep_at_ = std::max(kLeastSweep, 2 * tracked_.size());
+}
+
+std::vector<Tracked*> Storages::all() {
+  forget_dead();
+  std::vector<Tracked*> all;
+  std::ranges::transform(tracked_, std::back_inserter(all), &std::unique_ptr<Tracked>::get);
+  return all;
+}
+
+std::vector<Tracked*> Storages::live() {
+  std::vector<Tracked*> live = all();
+  std::erase_if(live, [](const Tracked* tracked) { return !tracked->live_storage(); });
+  return live;
+}
+
+bool Storages::is_pending(const at::Tensor& tensor) {
+  const Tracked* tracked = find(tensor);
+  return tracked != nullptr && !tracked->segments.empty();
+}
+
+bool Storages::is_traced(const at::Tensor& tensor) {
+  const Tracked* tracked = find(tensor);
+  return tracked != nullptr &&
+         (!tracked->segments.empty() ||
+          (!tracked->marks.empty() && tracked->marks.find(geometry_of(tensor))));
+}
+
+ValueId Storages::add_input(const at::Tensor& tensor, const TensorType& type, plan::Layout batch,
+                            Descent descent) {
+  const ValueId id = trace_.add_input(type, batch, descent);
+  if (type.geometry.numel() > 0) {
+    Tracked& tracked = track(tensor);
+    std::shared_ptr<Source> source = tracked.source.lock();
+    if (!source) {
+      tracked.source = source = std::make_shared<Source>(tensor.storage());
+    }
+    source->was_written |= !tracked.segments.empty();
+    trace_.inputs().add(id, source, type.geometry.span(), tensor);
+  }
+  return id;
+}
+
+TensorType Storages::relative(TensorType type, const Segment& segment) {
+  TORCH_CHECK(segment.span.begin % type.geometry.itemsize == 0,
+              "wholebatch: views of different dtypes overlap at an odd offset. Clone one of them.");
+  type.geometry.offset -= segment.span.begin / type.geometry.itemsize;
+  return type;
+}
+
+void Storages::scatter(Segment& segment, const TensorType& type, ValueId value) {
+  const KernelPtr kernel = scatter_kernel(trace_.type(segment.value), relative(type, segment));
+  segment.value = trace_.add(*kernel, {{segment.value, value}});
+}
+
+// See Note [Segments]. Where no one segment holds the span, a new one starts as the storage's real
+// bytes and takes over the segments that it touches.
+Segment& Storages::covering_segment(Tracked& tracked, const at::Tensor& tensor, plan::Span span) {
+  auto& segments = tracked.segments;
+  const auto covers = [&](const Segment& segment) { return segment.span.contains(span); };
+  if (const auto found = std::ranges::find_if(segments, covers); found != segments.end()) {
+    return *found;
+  }
+  TORCH_CHECK(tracked.has_data, "wholebatch: a view reaches outside its storage");
+  const plan::Span wanted =
+      aligned_span(geometry_of(tensor), static_cast<int64_t>(tensor.storage().nbytes()));
+  Segment merged{wanted};
+  const auto touches = [&](const Segment& segment) { return segment.span.overlaps(wanted); };
+  for (const Segment& segment : segments) {
+    merged.span = touches(segment) ? plan::hull(merged.span, segment.span) : merged.span;
+  }
+  const TensorType bytes = bytes_type(merged.span, tensor.device());
+  const auto batch = tracked.marks.find(bytes.geometry);
+  merged.value = add_input(tensor, bytes, batch.value_or(plan::Layout{}),
+                           batch ? Descent::Data : Descent::None);
+  for (const Segment& segment : segments) {
+    if (touches(segment)) {
+      TensorType type = trace_.type(segment.value);
+      type.geometry.offset = segment.span.begin / type.geometry.itemsize;
+      scatter(merged, type, segment.value);
+    }
+  }
+  std::erase_if(segments, touches);
+  return segments.emplace_back(merged);
+}
+
+ValueId Storages::read(const at::Tensor& tensor) {
+  const TensorType type = type_of(tensor);
+  const plan::Span span = type.geometry.span();
+  Tracked* tracked = find(tensor);
+  const auto overlaps = [&](const Segment& segment) { return segment.span.overlaps(span); };
+  if (tracked == nullptr || span.size() == 0 || std::ranges::none_of(tracked->segments, overlaps)) {
+    TORCH_CHECK(span.size() == 0 || (span.end <= static_cast<int64_t>(tensor.storage().nbytes()) &&
+                                     (tracked == nullptr || tracked->has_data)),
+                "wholebatch: a view reaches outside its storage");
+    const auto batch = tracked != nullptr ? tracked->marks.find(type.geometry) : std::nullopt;
+    return add_input(tensor, type,
+                     span.size() > 0 ? batch.value_or(plan::Layout{}) : plan::Layout{},
+                     batch ? Descent::Data : Descent::None);
+  }
+  const Segment& segment = covering_segment(*tracked, tensor, span);
+  const TensorType base = trace_.type(segment.value);
+  const TensorType view = relative(type, segment);
+  if (view.geometry.offset == 0 && view.element == base.element &&
+      view.geometry.same_arrangement(base.geometry)) {
+    return segment.value;
+  }
+  const ValueId id = trace_.add(*view_kernel(base, view), {{segment.value}});
+  if (const NodeId node = trace_.graph().value(id).node; trace_.graph().node(node).lacks_rule) {
+    const auto& views = tracked->lossy_views;
+    const auto same =
+        std::ranges::find(views, type.geometry, &std::pair<plan::Geometry, Site>::first);
+    if (same != views.end()) {
+      trace_.set_site(node, same->second);
+    }
+  }
+  return id;
+}
+
+void Storages::write(const at::Tensor& tensor, ValueId value) {
+  const TensorType type = type_of(tensor);
+  const plan::Span span = type.geometry.span();
+  if (span.size() == 0) {
+    return;
+  }
+  Tracked& tracked = track(tensor);
+  const bool was_waiting = !tracked.segments.empty();
+  const auto inside = [&](const Segment& segment) { return span.contains(segment.span); };
+  const auto straddles = [&](const Segment& segment) {
+    return segment.span.overlaps(span) && !inside(segment);
+  };
+  if (type.geometry.is_dense() && type.element == type.element.resolved() &&
+      std::ranges::none_of(tracked.segments, straddles)) {
+    std::erase_if(tracked.segments, inside);
+    tracked.segments.push_back({span, value});
+  } else {
+    scatter(covering_segment(tracked, tensor, span), type, value);
+  }
+  if (const auto source = tracked.source.lock()) {
+    source->was_written = true;
+  }
+  if (!was_waiting) {
+    lock(*tensor.storage().unsafeGetStorageImpl(), kWaitingMessage);
+  }
+  if (tracked.tensor.expired()) {
+    tracked.tensor = WeakTensor((tensor.is_view() ? tensor._base() : tensor).getIntrusivePtr());
+  }
+}
+
+at::Tensor Storages::make_placeholder(ValueId value) {
+  const TensorType type = trace_.type(value);
+  if (type.geometry.numel() == 0) {
+    return allocate(type.geometry, type.element);
+  }
+  at::Tensor tensor = tensor_over(storage_without_data(type.geometry.bytes(), type.element.device),
+                                  type.geometry, type.element);
+  lock(*tensor.storage().unsafeGetStorageImpl(), kWaitingMessage);
+  Tracked& tracked = track(tensor);
+  tracked.birth = Tracked::Birth::Inside;
+  tracked.has_data = false;
+  tracked.tensor = WeakTensor(tensor.getIntrusivePtr());
+  tracked.segments.push_back({type.geometry.span(), value});
+  return tensor;
+}
+
+bool Storages::mark_pending(const at::Tensor& tensor, plan::Layout batch) {
+  const TensorType type = type_of(tensor);
+  if (!batch || trace_.graph().value(read(tensor)).batch[0] == batch) {
+    return true;
+  }
+  Segment& segment = covering_segment(track(tensor), tensor, type.geometry.span());
+  const KernelPtr view = view_kernel(trace_.type(segment.value), relative(type, segment));
+  const plan::Layout in_base = view->rule.operand_layout(0, view->rule.cut_for_result(0, batch));
+  if (in_base) {
+    segment.value = trace_.add_copy(segment.value, in_base);
+  }
+  return static_cast<bool>(in_base);
+}
+
+void Storages::protect(Tracked& tracked, plan::Span span) {
+  const std::shared_ptr<Source> source = tracked.source.lock();
+  const auto read = source ? trace_.inputs().cover(*source, span) : std::nullopt;
+  const bool must_restore = tracked.birth == Tracked::Birth::Before &&
+                            std::ranges::none_of(tracked.backups, [&](const auto& backup) {
+                              return backup.span.contains(span);
+                            });
+  if (source) {
+    source->was_written = true;
+    source->checksums.clear();
+  }
+  if (span.size() == 0 || (!read && !must_restore)) {
+    return;
+  }
+  const KernelScope scope;
+  const plan::Span covered = read.value_or(span);
+  const at::Tensor copy = bytes_in(c10::Storage(tracked.storage.lock()), covered).clone();
+  if (must_restore) {
+    tracked.backups.push_back({covered, copy});
+  }
+  if (read) {
+    trace_.inputs().redirect(*source, span, copy, covered);
+  }
+}
+
+void Storages::install(Tracked& tracked, std::vector<at::Tensor> data) {
+  const c10::Storage storage(tracked.storage.lock());
+  const KernelScope scope;
+  for (size_t i = 0; i < data.size(); ++i) {
+    const Segment& segment = tracked.segments[i];
+    TensorType type = trace_.type(segment.value);
+    if (tracked.has_data) {
+      type.geometry.offset = segment.span.begin / type.geometry.itemsize;
+      tensor_over(borrow_data(storage), type.geometry, type.element).copy_(data[i]);
+    } else {
+      const bool adopts = is_sole_owner(data[i]) && conforms(data[i], type.geometry, type.element);
+      const at::Tensor own =
+          adopts ? data[i] : allocate(type.geometry, type.element).copy_(data[i]);
+      move_data(*own.storage().unsafeGetStorageImpl(), *storage.unsafeGetStorageImpl());
+    }
+  }
+  tracked.has_data = true;
+  tracked.segments.clear();
+  unlock(*storage.unsafeGetStorageImpl());
+}
+
+void Storages::abandon(Tracked& tracked, const std::string& message) {
+  const auto storage = tracked.storage.lock();
+  if (storage && !tracked.segments.empty()) {
+    if (tracked.has_data && tracked.birth == Tracked::Birth::Before) {
+      unlock(*storage);
+    } else {
+      lock(*storage, message);
+    }
+  }
+  tracked.segments.clear();
+}
+
+void Storages::restore(Tracked& tracked) {
+  const c10::Storage storage(tracked.storage.lock());
+  const KernelScope scope;
+  for (auto backup = tracked.backups.rbegin(); storage && backup != tracked.backups.rend();
+       ++backup) {
+    if (backup->span.end <= static_cast<int64_t>(storage.nbytes())) {
+      bytes_in(storage, backup->span).copy_(backup->bytes);
+    }
+  }
+  tracked.backups.clear();
+}
+
+}  // namespace wholebatch::record

@@ -1,0 +1,112 @@
+#pragma once
+
+// From mutable tensors to the graph's immutable values.
+//
+// Note [Segments]
+// A tensor is known by its storage and its geometry, never by its TensorImpl, since autograd and
+// `.data` make shallow copies with no operator. The pending contents of a storage are segments:
+// disjoint dense stretches, each with the value that it holds now. A placeholder's storage is one
+// segment. A real storage has one wherever a write waits. Reading a tensor is a view of a segment,
+// and writing one gives the segment a new value. So view operators need no recording at all, and
+// every alias sees every write.
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "record/marks.h"
+#include "record/trace.h"
+
+namespace wholebatch::record {
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+struct Segment {
+  plan::Span span;
+  ValueId value = plan::kNone;
+};
+
+/// What a block knows about one storage.
+struct Tracked {
+  enum class Birth : uint8_t {
+    Before,  ///< Its writes must all be applied at exit, or all undone.
+    Inside,  ///< Made in the block, so it has nothing to restore and may be dropped.
+  };
+
+  struct Backup {
+    plan::Span span;
+    at::Tensor bytes;
+  };
+
+  explicit Tracked(const c10::Storage& memory) : storage(memory.getWeakStorageImpl()) {}
+
+  /// Null once only the graph holds it.
+  c10::Storage live_storage() const;
+
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  Birth birth = Birth::Before;
+  bool has_data = true;
+  /// Its pointer was handed out in this block, so writes to it cannot wait.
+  bool is_exposed = false;
+  /// Its autograd history passes through split operators.
+  bool differentiates_batch = false;
+  /// The tensor that it was made for, or first written through.
+  WeakTensor tensor{c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};
+  std::vector<Segment> segments;
+  Marks marks;
+  std::weak_ptr<Source> source;
+  std::vector<Backup> backups;
+  /// The view operators that lost the batch, to name them in the report.
+  std::vector<std::pair<plan::Geometry, Site>> lossy_views;
+};
+
+class Storages {
+ public:
+  explicit Storages(Trace& trace) : trace_(trace) {}
+
+  Tracked* find(const at::Tensor& tensor);
+  Tracked& track(const at::Tensor& tensor);
+  /// The storages that are still in use, in the order in which the block met them.
+  std::vector<Tracked*> live();
+  /// With those that only the graph holds.
+  std::vector<Tracked*> all();
+  size_t size() const { return tracked_.size(); }
+
+  /// Whether its data has yet to be computed.
+  bool is_pending(const at::Tensor& tensor);
+  /// Whether operators on it are recorded: it is pending, or it was split.
+  bool is_traced(const at::Tensor& tensor);
+
+  ValueId read(const at::Tensor& tensor);
+  /// `value` has the type of a dense copy of `tensor`.
+  void write(const at::Tensor& tensor, ValueId value);
+  at::Tensor make_placeholder(ValueId value);
+  /// Declares the batch of a pending tensor. False if its segment cannot express that.
+  bool mark_pending(const at::Tensor& tensor, plan::Layout batch);
+
+  /// Call before memory is changed at once. Copies what the graph reads or a failure must restore.
+  void protect(Tracked& tracked, plan::Span span);
+  /// Gives a storage the data of its segments, one tensor each, and ends its wait.
+  void install(Tracked& tracked, std::vector<at::Tensor> data);
+  /// Ends a storage's wait without its pending data. One with no other data throws `message`.
+  static void abandon(Tracked& tracked, const std::string& message);
+  /// Undoes what was written at once.
+  static void restore(Tracked& tracked);
+
+ private:
+  ValueId add_input(const at::Tensor& tensor, const TensorType& type, plan::Layout batch,
+                    Descent descent);
+  Segment& covering_segment(Tracked& tracked, const at::Tensor& tensor, plan::Span span);
+  /// `type` as seen from the start of the segment.
+  static TensorType relative(TensorType type, const Segment& segment);
+  void scatter(Segment& segment, const TensorType& type, ValueId value);
+  void forget_dead();
+
+  Trace& trace_;
+  std::vector<std::unique_ptr<Tracked>> tracked_;
+  /// A weak reference keeps an address from being used again, so addresses are safe keys.
+  std::unordered_map<const c10::StorageImpl*, Tracked*> by_address_;
+  size_t next_sweep_at_ = 0;
+};
+
+}  // namespace wholebatch::record

@@ -1,0 +1,232 @@
+#include "rules/builder.h"
+
+#include <numeric>
+#include <set>
+
+namespace wholebatch::rules {
+namespace {
+
+/// The labels of `.` count up from here, starting with its last dimension.
+constexpr Builder::Label kFirstShared = 1000;
+
+std::string_view take_word(std::string_view& text) {
+  const size_t end = std::min(text.find(' '), text.size());
+  const std::string_view word = text.substr(0, end);
+  text.remove_prefix(std::min(end + 1, text.size()));
+  return word;
+}
+
+bool take_prefix(std::string_view& word, char prefix) {
+  const bool found = word.starts_with(prefix);
+  word.remove_prefix(found ? 1 : 0);
+  return found;
+}
+
+}  // namespace
+
+Builder::Builder(const Call& call, Kernel& kernel)
+    : Call(call),
+      kernel_(&kernel),
+      operands_(kernel.operands.size()),
+      results_(kernel.results.size()) {}
+
+std::vector<int32_t> Builder::operands(std::string_view name) const {
+  const int32_t argument = index(name);
+  TORCH_INTERNAL_ASSERT(argument >= 0, "wholebatch: ", op().schema(), " has no argument ", name);
+  std::vector<int32_t> found;
+  for (int32_t i = 0; i < std::ssize(kernel_->operand_positions); ++i) {
+    if (kernel_->operand_positions[i].index == argument) {
+      found.push_back(i);
+    }
+  }
+  return found;
+}
+
+int32_t Builder::returned(size_t index) const {
+  if (op().schema().returns().at(index).alias_info() != nullptr) {
+    return static_cast<int32_t>(index);  // An in-place operator returns what it wrote.
+  }
+  const auto& positions = kernel_->return_positions;
+  const auto found = std::ranges::find(positions, static_cast<int32_t>(index), &Position::index);
+  return found == positions.end()
+             ? -1
+             : static_cast<int32_t>(std::ssize(kernel_->written) + (found - positions.begin()));
+}
+
+const plan::Geometry& Builder::operand_geometry(int32_t operand) const {
+  return kernel_->operand_types.at(operand).geometry;
+}
+
+const plan::Geometry& Builder::result_geometry(int32_t result) const {
+  return kernel_->results.at(result).geometry;
+}
+
+Builder::Labels Builder::parse_dims(std::string_view dims, int rank, bool broadcasts) {
+  const int spare = std::max(0, rank - static_cast<int>(dims.size()) + 1);
+  Labels labels;
+  for (const char symbol : dims) {
+    if (symbol == '.' || symbol == '*') {
+      for (int left = spare; left > 0; --left) {
+        labels.push_back(symbol == '.' ? kFirstShared + left : kWhole);
+      }
+    } else {
+      labels.push_back(symbol == '_' ? kWhole : symbol);
+    }
+  }
+  if (broadcasts && std::ssize(labels) > rank) {
+    labels.erase(labels.begin(), labels.end() - rank);
+  }
+  return labels;
+}
+
+void Builder::pattern(std::string_view text) {
+  for (std::string_view word = take_word(text); word != "->"; word = take_word(text)) {
+    const bool broadcasts = take_prefix(word, '~');
+    const size_t colon = word.find(':');
+    TORCH_INTERNAL_ASSERT(colon != std::string_view::npos, "wholebatch: bad pattern at ", word);
+    for (const int32_t operand : operands(word.substr(0, colon))) {
+      const int rank = operand_geometry(operand).rank();
+      label_operand(operand, parse_dims(word.substr(colon + 1), rank, broadcasts), broadcasts);
+    }
+  }
+  for (size_t index = 0; !text.empty(); ++index) {
+    std::string_view word = take_word(text);
+    const bool summed = take_prefix(word, '+');
+    if (const int32_t result = returned(index); result >= 0) {
+      label_result(result, parse_dims(word, result_geometry(result).rank(), false),
+                   summed ? plan::Combiner::Sum : plan::Combiner::None);
+    }
+  }
+}
+
+void Builder::label_operand(int32_t operand, Labels labels, bool broadcasts) {
+  mismatched_ |= std::ssize(labels) != operand_geometry(operand).rank();
+  operands_[operand] = {std::move(labels), broadcasts};
+}
+
+void Builder::label_result(int32_t result, Labels labels, plan::Combiner combiner) {
+  mismatched_ |= std::ssize(labels) != result_geometry(result).rank();
+  results_[result] = {std::move(labels), false};
+  kernel_->rule.combiners[result] = combiner;
+}
+
+void Builder::add_factor(plan::Factor factor) {
+  if (factor.size > 1) {
+    kernel_->rule.factors.push_back(std::move(factor));
+  }
+}
+
+void Builder::pointwise() {
+  for (int32_t i = 0; i < std::ssize(operands_); ++i) {
+    label_operand(i, parse_dims(".", operand_geometry(i).rank(), true), true);
+  }
+  for (int32_t i = 0; i < std::ssize(results_); ++i) {
+    label_result(i, parse_dims(".", result_geometry(i).rank(), false));
+  }
+}
+
+void Builder::share_all_but(const std::vector<int64_t>& dims,
+                            std::initializer_list<std::string_view> names) {
+  const Labels labels = labels_except(result_geometry(0).rank(), dims);
+  for (const std::string_view name : names) {
+    if (index(name) >= 0) {
+      for (const int32_t operand : operands(name)) {
+        label_operand(operand, labels);
+      }
+    }
+  }
+  for (int32_t i = 0; i < std::ssize(results_); ++i) {
+    label_result(i, labels);
+  }
+}
+
+void Builder::shape_only(std::string_view name) {
+  for (const int32_t operand : operands(name)) {
+    kernel_->operands[operand].shape_only = true;
+    kernel_->operands[operand].reusable = false;
+  }
+}
+
+void Builder::holds_shape(std::string_view name) {
+  kernel_->size_arguments.push_back({index(name)});
+}
+
+void Builder::holds_size(std::string_view name, std::string_view operand_name, int32_t dim) {
+  kernel_->size_arguments.push_back({index(name), operand(operand_name), dim});
+}
+
+void Builder::copies_to_contiguous() {
+  for (int32_t i = 0; i < std::ssize(operands_); ++i) {
+    if (!operand_geometry(i).is_contiguous() && !kernel_->operands[i].shape_only) {
+      kernel_->operands[i].workspace += operand_geometry(i).bytes();
+    }
+  }
+}
+
+void Builder::copies_to_dtype(at::ScalarType dtype) {
+  for (int32_t i = 0; i < std::ssize(operands_); ++i) {
+    const Element& element = kernel_->operand_types[i].element;
+    if (element.dtype != dtype && element.device.is_cpu()) {
+      kernel_->operands[i].workspace +=
+          operand_geometry(i).numel() * static_cast<int64_t>(c10::elementSize(dtype));
+    }
+  }
+}
+
+std::optional<plan::Factor> Builder::factor_of(Label label) const {
+  plan::Factor factor{-1, std::vector<plan::Place>(operands_.size()),
+                      std::vector<plan::Place>(results_.size())};
+  const auto place = [&](const Labelled& tensor, const plan::Shape& sizes, plan::Place& found) {
+    for (int32_t dim = 0; dim < std::ssize(tensor.labels); ++dim) {
+      if (tensor.labels[dim] != label || (tensor.broadcasts && sizes[dim] == 1)) {
+        continue;
+      }
+      if (found || (factor.size >= 0 && factor.size != sizes[dim])) {
+        return false;
+      }
+      factor.size = sizes[dim];
+      found = {dim, 1};
+    }
+    return true;
+  };
+  for (int32_t i = 0; i < std::ssize(operands_); ++i) {
+    if (!place(operands_[i], operand_geometry(i).sizes, factor.operands[i])) {
+      return std::nullopt;
+    }
+  }
+  for (int32_t i = 0; i < std::ssize(results_); ++i) {
+    if (!place(results_[i], result_geometry(i).sizes, factor.results[i]) ||
+        (!factor.results[i] && kernel_->rule.combiners[i] == plan::Combiner::None)) {
+      return std::nullopt;
+    }
+  }
+  return factor;
+}
+
+void Builder::finish() {
+  if (mismatched_) {
+    kernel_->rule.factors.clear();
+    return;
+  }
+  std::set<Label> seen{kWhole};
+  for (const auto* tensors : {&results_, &operands_}) {
+    for (const Labelled& tensor : *tensors) {
+      for (const Label label : tensor.labels) {
+        if (auto factor = seen.insert(label).second ? factor_of(label) : std::nullopt) {
+          add_factor(std::move(*factor));
+        }
+      }
+    }
+  }
+}
+
+Builder::Labels labels_except(int64_t rank, const std::vector<int64_t>& dims) {
+  Builder::Labels labels(rank);
+  std::iota(labels.begin(), labels.end(), 0);
+  for (const int64_t dim : dims) {
+    labels.at(dim) = Builder::kWhole;
+  }
+  return labels;
+}
+
+}  // namespace wholebatch::rules

@@ -1,0 +1,87 @@
+#pragma once
+
+// How a rule is written. Dimensions that carry the same label form a factor:
+//
+//   builder.pattern("self:mk mat2:kn -> +mn");
+//
+// In a pattern, operands go by their names in the schema and results by their order.
+//
+//   a-z  a label                 _  one dimension that stays whole
+//   .    any number of labelled dimensions, aligned from the right between tensors
+//   *    any number of dimensions that stay whole
+//   ~    before an operand's name: it broadcasts
+//   +    before a result: it is summed over the labels that it lacks
+//
+// An operand that is not named stays whole. A label forms no factor if its sizes disagree, or if a
+// result lacks it and has no combiner. So a rule that is too hopeful costs a split, not a result.
+
+#include <string_view>
+#include <vector>
+
+#include "aten/kernel.h"
+#include "rules/call.h"
+
+namespace wholebatch::rules {
+
+class Builder : public Call {
+ public:
+  using Label = int32_t;
+  using Labels = std::vector<Label>;
+  static constexpr Label kWhole = -1;
+
+  /// `kernel` has its operands and results. The call's tensors may have no data.
+  Builder(const Call& call, Kernel& kernel);
+
+  Kernel& kernel() const { return *kernel_; }
+  /// The operands behind an argument: none, one, or the members of a list.
+  std::vector<int32_t> operands(std::string_view name) const;
+  int32_t operand(std::string_view name) const { return operands(name).at(0); }
+  /// The result behind the schema's `index`th return, or -1 if that is undefined.
+  int32_t returned(size_t index) const;
+  const plan::Geometry& operand_geometry(int32_t operand) const;
+  const plan::Geometry& result_geometry(int32_t result) const;
+
+  void pattern(std::string_view text);
+  void label_operand(int32_t operand, Labels labels, bool broadcasts = false);
+  void label_result(int32_t result, Labels labels, plan::Combiner combiner = plan::Combiner::None);
+  /// Adds a factor that labels cannot express. Its places are taken on trust.
+  void add_factor(plan::Factor factor);
+
+  /// All tensors broadcast against each other, element by element.
+  void pointwise();
+  /// The named operands and all results have equal dimensions, apart from `dims`.
+  void share_all_but(const std::vector<int64_t>& dims,
+                     std::initializer_list<std::string_view> names);
+
+  void shape_only(std::string_view name);
+  /// The argument is the shape of the first result, or one size of an operand.
+  void holds_shape(std::string_view name);
+  void holds_size(std::string_view name, std::string_view operand_name, int32_t dim);
+  /// Allows for the kernel's contiguous copies of those operands that are not.
+  void copies_to_contiguous();
+  /// Allows for the CPU's copies of those operands that have another dtype than the result.
+  void copies_to_dtype(at::ScalarType dtype);
+
+  /// Writes the rule into the kernel.
+  void finish();
+
+ private:
+  struct Labelled {
+    Labels labels;
+    bool broadcasts = false;
+  };
+
+  Labels parse_dims(std::string_view dims, int rank, bool broadcasts);
+  std::optional<plan::Factor> factor_of(Label label) const;
+
+  Kernel* kernel_;
+  std::vector<Labelled> operands_;
+  std::vector<Labelled> results_;
+  /// A tensor had another rank than its pattern, so the rule does not describe this call.
+  bool mismatched_ = false;
+};
+
+/// The labels 0, 1, ... for `rank` dimensions, with kWhole at `dims`.
+Builder::Labels labels_except(int64_t rank, const std::vector<int64_t>& dims = {});
+
+}  // namespace wholebatch::rules

@@ -1,0 +1,202 @@
+// Operators that take or put elements by index.
+
+#include "rules/table.h"
+
+namespace wholebatch::rules {
+namespace {
+
+using Labels = Builder::Labels;
+using plan::Combiner;
+
+/// Labels for the dimensions of index tensors start here, above those of `self`.
+constexpr Builder::Label kFirstIndexLabel = 100;
+
+bool is_mask(at::ScalarType dtype) { return dtype == at::kBool || dtype == at::kByte; }
+
+/// The labels of `self` and of `self[indices]`, after labelling the indices themselves.
+struct Indexed {
+  Labels self;
+  Labels taken;
+};
+
+std::optional<Indexed> label_indices(Builder& builder) {
+  const Kernel& kernel = builder.kernel();
+  const std::vector<int32_t> indices = builder.operands("indices");
+  const plan::Geometry& self = builder.operand_geometry(builder.operand("self"));
+  int rank = 0;
+  for (const int32_t index : indices) {
+    if (is_mask(kernel.operand_types[index].element.dtype)) {
+      return std::nullopt;
+    }
+    rank = std::max(rank, builder.operand_geometry(index).rank());
+  }
+  if (indices.empty()) {
+    return std::nullopt;
+  }
+  Labels broadcast = labels_except(rank);
+  std::ranges::for_each(broadcast, [](Builder::Label& label) { label += kFirstIndexLabel; });
+
+  Indexed labels{labels_except(self.rank()), {}};
+  std::vector<bool> indexed(self.rank());
+  for (const int32_t index : indices) {
+    const plan::Shape& sizes = builder.operand_geometry(index).sizes;
+    const Labels own(broadcast.end() - std::ssize(sizes), broadcast.end());
+    const int32_t dim = kernel.operand_positions[index].item;
+    builder.label_operand(index, own, true);
+    indexed.at(dim) = true;
+    labels.self[dim] = Builder::kWhole;
+    // x[arange(B), y] takes row b from row b, so that dimension passes through.
+    const auto counting = std::ranges::find(sizes, self.sizes[dim]);
+    if (std::ranges::find(kernel.counters, index) != kernel.counters.end() &&
+        counting != sizes.end()) {
+      labels.self[dim] = own[counting - sizes.begin()];
+    }
+  }
+  for (int dim = 0; dim < self.rank(); ++dim) {
+    if (!indexed[dim]) {
+      labels.taken.push_back(dim);
+    }
+  }
+  // The indices' dimensions replace the indexed ones if those are adjacent, and else come first.
+  const int32_t first = kernel.operand_positions[indices.front()].item;
+  const int32_t last = kernel.operand_positions[indices.back()].item;
+  const bool adjacent = last - first + 1 == std::ssize(indices);
+  labels.taken.insert(labels.taken.begin() + (adjacent ? first : 0), broadcast.begin(),
+                      broadcast.end());
+  return labels;
+}
+
+/// A counter may restart in each micro-batch only if the dimension that it indexes is cut too.
+void keep_passing_counters(Builder& builder, const Labels& self) {
+  Kernel& kernel = builder.kernel();
+  std::erase_if(kernel.counters, [&](int32_t index) {
+    const int32_t dim = kernel.operand_positions[index].item;
+    return dim < 0 || self[dim] == Builder::kWhole;
+  });
+}
+
+void index(Builder& builder) {
+  if (const auto labels = label_indices(builder)) {
+    builder.label_operand(builder.operand("self"), labels->self);
+    builder.label_result(0, labels->taken);
+    keep_passing_counters(builder, labels->self);
+  }
+}
+
+void index_put(Builder& builder) {
+  const auto labels = label_indices(builder);
+  if (!labels) {
+    return;
+  }
+  for (const int32_t values : builder.operands("values")) {
+    Labels own = labels->taken;
+    const int rank = builder.operand_geometry(values).rank();
+    own.insert(own.begin(), std::max<int64_t>(0, rank - std::ssize(own)), Builder::kWhole);
+    builder.label_operand(values, Labels(own.end() - rank, own.end()), true);
+  }
+  builder.label_operand(builder.operand("self"), labels->self);
+  builder.label_result(0, labels->self,
+                       builder.flag("accumulate") ? Combiner::Sum : Combiner::None);
+  builder.kernel().addend = builder.operand("self");
+  keep_passing_counters(builder, labels->self);
+}
+
+/// x[mask] = number has a shape that does not depend on the mask.
+Returns lower_masked_put(const Call& call, Tracer& /*tracer*/) {
+  const auto indices = call["indices"].toListRef();
+  const at::Tensor self = call.tensor("self");
+  const at::Tensor values = call.tensor("values");
+  if (indices.size() != 1 || !indices[0].isTensor() || call.flag("accumulate") ||
+      values.dim() != 0 || values.scalar_type() != self.scalar_type()) {
+    return std::nullopt;
+  }
+  at::Tensor mask = indices[0].toTensor();
+  if (!mask.defined() || mask.scalar_type() != at::kBool || mask.device() != self.device() ||
+      mask.dim() > self.dim() || mask.sizes() != self.sizes().slice(0, mask.dim())) {
+    return std::nullopt;
+  }
+  while (mask.dim() < self.dim()) {
+    mask = mask.unsqueeze(-1);
+  }
+  const bool in_place = call.op().schema().is_mutable();
+  return Stack{in_place ? self.masked_fill_(mask, values) : self.masked_fill(mask, values)};
+}
+
+/// The labels of a tensor whose dimension "dim" runs over an index, and of the one that is indexed.
+Indexed along_index(const Builder& builder) {
+  const int rank = builder.operand_geometry(builder.operand("self")).rank();
+  Indexed labels{labels_except(rank, builder.dims("dim", rank)), {}};
+  labels.taken = labels.self;
+  std::ranges::replace(labels.taken, Builder::kWhole, kFirstIndexLabel);
+  return labels;
+}
+
+void index_select(Builder& builder) {
+  const Indexed labels = along_index(builder);
+  builder.label_operand(builder.operand("self"), labels.self);
+  builder.label_operand(builder.operand("index"), {kFirstIndexLabel});
+  builder.label_result(0, labels.taken);
+  builder.copies_to_contiguous();
+}
+
+void gather(Builder& builder) {
+  const Indexed labels = along_index(builder);
+  builder.label_operand(builder.operand("self"), labels.self);
+  builder.label_operand(builder.operand("index"), labels.taken);
+  builder.label_result(0, labels.taken);
+}
+
+/// Writes `source` into `self` at an index that has its shape, or else one dimension.
+Describe put(const char* source, bool index_is_vector, Combiner combiner) {
+  return [=](Builder& builder) {
+    const Indexed labels = along_index(builder);
+    builder.label_operand(builder.operand("self"), labels.self);
+    builder.label_operand(builder.operand("index"),
+                          index_is_vector ? Labels{kFirstIndexLabel} : labels.taken);
+    if (builder.index(source) >= 0) {
+      builder.label_operand(builder.operand(source), labels.taken);
+    }
+    builder.label_result(0, labels.self, combiner);
+    builder.kernel().addend = builder.operand("self");
+  };
+}
+
+void add_embedding_rows(const at::Tensor& total, const Stack& arguments) {
+  const at::Tensor grad = arguments[0].toTensor().reshape({-1, total.size(1)});
+  const int64_t padding = arguments[3].toInt();
+  // The padding row takes no gradient. Putting it back is cheaper than masking every other row.
+  const at::Tensor saved = padding >= 0 ? total[padding].clone() : at::Tensor();
+  total.index_add_(0, arguments[1].toTensor().reshape(-1), grad);
+  if (saved.defined()) {
+    total[padding].copy_(saved);
+  }
+}
+
+void embedding_backward(Builder& builder) {
+  if (!builder.flag("scale_grad_by_freq")) {
+    builder.pattern("grad_output:._ indices:. -> +__");
+    builder.kernel().accumulate = add_embedding_rows;
+  }
+  builder.copies_to_contiguous();
+}
+
+}  // namespace
+
+void add_indexing(Table& table) {
+  for (const char* name : {"index.Tensor", "_unsafe_index.Tensor"}) {
+    table[name] = {.describe = index, .looks_for_counters = true};
+  }
+  for (const char* name : {"index_put", "_index_put_impl", "_unsafe_index_put"}) {
+    table[name] = {.describe = index_put, .lower = lower_masked_put, .looks_for_counters = true};
+  }
+  table.rule({"index_select"}, index_select);
+  table.rule({"gather"}, gather);
+  table.rule({"scatter", "scatter_reduce"}, put("src", false, Combiner::None));
+  table.rule({"scatter_add"}, put("src", false, Combiner::Sum));
+  table.rule({"index_copy", "index_fill"}, put("source", true, Combiner::None));
+  table.rule({"index_add"}, put("source", true, Combiner::Sum));
+  table.rule({"embedding"}, "indices:. -> ._");
+  table.rule({"embedding_dense_backward"}, embedding_backward);
+}
+
+}  // namespace wholebatch::rules

@@ -1,0 +1,107 @@
+// Losses. A mean hides its divisor, so each is lowered to terms that know nothing of the batch.
+
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/zeros.h>
+
+#include "rules/table.h"
+
+namespace wholebatch::rules {
+namespace {
+
+using at::Tensor;
+
+constexpr int64_t kNone = at::Reduction::None;
+constexpr int64_t kMean = at::Reduction::Mean;
+constexpr int64_t kSum = at::Reduction::Sum;
+
+Tensor wide_sum(const Tensor& terms) { return terms.sum(at::toOpMathType(terms.scalar_type())); }
+
+/// Counted from the labels alone, so that the backward pass need not wait for the forward one.
+Tensor total_weight(const Call& call) {
+  const Tensor self = call.tensor("self");
+  const Tensor target = call.tensor("target");
+  const Tensor ignored = target.eq(call.integer("ignore_index"));
+  if (!call.has("weight")) {
+    return ignored.logical_not().sum().to(at::toOpMathType(self.scalar_type()));
+  }
+  // A label out of range is left for the loss itself to report.
+  const Tensor labels = target.to(at::kLong).clamp(0, self.size(1) - 1).reshape(-1);
+  return wide_sum(call.tensor("weight").reshape(-1).index_select(0, labels).masked_fill(
+      ignored.reshape(-1), 0));
+}
+
+Returns lower_nll(const Call& call, Tracer& /*tracer*/) {
+  const Tensor self = call.tensor("self");
+  if (self.dim() < 2 || self.numel() == 0) {
+    return std::nullopt;
+  }
+  const int64_t reduction = call.integer("reduction");
+  const Tensor terms = call.call_with({{"reduction", kNone}})[0].toTensor();
+  if (reduction == kNone) {
+    return Stack{terms, at::zeros({}, self.options())};
+  }
+  const Tensor weight = total_weight(call);
+  const Tensor loss = reduction == kMean ? wide_sum(terms) / weight : wide_sum(terms);
+  return Stack{loss.to(self.scalar_type()), weight.to(self.scalar_type())};
+}
+
+void nll(Builder& builder) {
+  if (builder.integer("reduction") == kNone) {
+    builder.pattern("self:n_. target:n. -> n. +*");
+  }
+  builder.copies_to_contiguous();
+}
+
+void nll_backward(Builder& builder) {
+  if (builder.tensor("self").dim() > 1) {
+    const bool reduced = builder.integer("reduction") != kNone;
+    builder.pattern(reduced ? "self:n_. target:n. -> n_."
+                            : "grad_output:n. self:n_. target:n. -> n_.");
+  }
+  builder.shape_only("self");
+}
+
+Returns lower_pointwise_loss(const Call& call, Tracer& /*tracer*/) {
+  const int64_t reduction = call.integer("reduction");
+  if (reduction == kNone) {
+    return std::nullopt;
+  }
+  const Tensor terms = call.call_with({{"reduction", kNone}})[0].toTensor();
+  return Stack{reduction == kMean ? terms.mean() : terms.sum()};
+}
+
+Returns lower_pointwise_loss_backward(const Call& call, Tracer& /*tracer*/) {
+  if (call.integer("reduction") != kMean) {
+    return std::nullopt;
+  }
+  const Tensor grad = call.tensor("grad_output") / call.tensor("self").numel();
+  return call.call_with({{"grad_output", grad}, {"reduction", kSum}});
+}
+
+/// `temporaries` is how many tensors like the result the kernel makes on the way.
+Describe pointwise_loss(int temporaries) {
+  return [temporaries](Builder& builder) {
+    builder.pointwise();
+    builder.kernel().results[0].workspace = temporaries * builder.result_geometry(0).bytes();
+  };
+}
+
+}  // namespace
+
+void add_losses(Table& table) {
+  for (const std::string name : {"nll_loss", "nll_loss2d"}) {
+    table[name + "_forward"] = {.describe = nll, .lower = lower_nll};
+    table[name + "_backward"] = {.describe = nll_backward};
+  }
+  for (const std::string name : {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss",
+                                 "binary_cross_entropy", "binary_cross_entropy_with_logits"}) {
+    const Describe describe =
+        pointwise_loss(name.ends_with("logits") || name.starts_with("soft") ? 3 : 0);
+    table[name] = {.describe = describe, .lower = lower_pointwise_loss};
+    table[name + "_backward"] = {.describe = describe, .lower = lower_pointwise_loss_backward};
+  }
+}
+
+}  // namespace wholebatch::rules

@@ -1,0 +1,217 @@
+// Normalisation layers. Batch norm reduces over the batch and then uses the result on every row,
+// so it is lowered to those two halves.
+
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "kernels/ops.h"
+#include "rules/table.h"
+
+namespace wholebatch::rules {
+namespace {
+
+using at::Tensor;
+
+void layer_norm(Builder& builder, std::string pattern) {
+  const std::string row = "." + std::string(builder["normalized_shape"].toIntVector().size(), '_');
+  for (size_t at = pattern.find('#'); at != std::string::npos; at = pattern.find('#')) {
+    pattern.replace(at, 1, row);
+  }
+  builder.pattern(pattern);
+  builder.copies_to_contiguous();
+}
+
+Describe group_norm(const char* pattern) {
+  return [pattern](Builder& builder) {
+    builder.pattern(pattern);
+    builder.holds_size("N", "input", 0);
+    builder.copies_to_contiguous();
+  };
+}
+
+/// The CPU keeps statistics in the dtype of the parameters, and the meta kernels in float32.
+void fix_statistics(const Call& call, at::Device device, Stack& returns) {
+  if (!device.is_cpu()) {
+    return;
+  }
+  const char* like = call.has("weight") ? "weight" : (call.has("bias") ? "bias" : "input");
+  for (const size_t i : {1, 2}) {
+    const Tensor statistic = returns[i].toTensor();
+    returns[i] = at::empty(statistic.sizes(), statistic.options().dtype(call.tensor(like).dtype()));
+  }
+}
+
+/// Whether the call is well formed. Otherwise PyTorch's own kernel is left to say what is wrong.
+bool can_lower(const Call& call, bool training) {
+  const Tensor input = call.tensor("input");
+  if (input.dim() < 2 || input.numel() == 0 || !input.is_floating_point() ||
+      call.has("running_mean") != call.has("running_var") ||
+      (!training && !call.has("running_mean"))) {
+    return false;
+  }
+  return std::ranges::all_of(
+      std::array{"weight", "bias", "running_mean", "running_var"}, [&](const char* name) {
+        if (!call.has(name)) {
+          return true;
+        }
+        const Tensor vector = call.tensor(name);
+        return vector.dim() == 1 && vector.size(0) == input.size(1) &&
+               vector.device() == input.device() &&
+               at::toOpMathType(vector.scalar_type()) == at::toOpMathType(input.scalar_type());
+      });
+}
+
+/// The dtype in which PyTorch's kernels return statistics and the gradients of parameters.
+at::ScalarType parameter_dtype(const Call& call) {
+  for (const char* name : {"weight", "running_mean"}) {
+    if (call.has(name)) {
+      return call.tensor(name).scalar_type();
+    }
+  }
+  return call.tensor("input").scalar_type();
+}
+
+std::tuple<Tensor, Tensor> running_statistics(const Call& call, double eps, at::ScalarType dtype) {
+  return {call.tensor("running_mean").to(dtype),
+          (call.tensor("running_var").to(dtype) + eps).rsqrt()};
+}
+
+Returns batch_norm(const Call& call, double momentum, double eps) {
+  const bool training = call.flag("training");
+  if (!can_lower(call, training)) {
+    return std::nullopt;
+  }
+  const Tensor input = call.tensor("input");
+  const at::ScalarType dtype = at::toOpMathType(input.scalar_type());
+  Tensor mean;
+  Tensor invstd;
+  if (training) {
+    std::vector<int64_t> dims = call.dims("", input.dim());
+    dims.erase(dims.begin() + 1);
+    const Tensor moments = ops::moments(input, dims);
+    std::tie(mean, invstd) = ops::batch_norm_statistics(moments, eps, dtype);
+    if (call.has("running_mean")) {
+      ops::batch_norm_track(call.tensor("running_mean"), call.tensor("running_var"), moments,
+                            momentum);
+    }
+  } else {
+    std::tie(mean, invstd) = running_statistics(call, eps, dtype);
+  }
+  const Tensor output = ops::batch_norm_apply(input, mean, invstd, call.optional_tensor("weight"),
+                                              call.optional_tensor("bias"));
+  if (!training) {
+    const auto options = input.options().dtype(parameter_dtype(call));
+    return Stack{output, at::empty({0}, options), at::empty({0}, options)};
+  }
+  const at::ScalarType saved = input.is_cpu() ? parameter_dtype(call) : dtype;
+  return Stack{output, mean.to(saved), invstd.to(saved)};
+}
+
+/// `saved` names the arguments that hold the mean and the inverse deviation of training.
+Returns batch_norm_backward(const Call& call, const Tensor& grad, std::array<const char*, 2> saved,
+                            bool training, double eps, std::array<bool, 3> wanted) {
+  if (!can_lower(call, training) || (training && !call.has(saved[0]))) {
+    return std::nullopt;
+  }
+  const Tensor input = call.tensor("input");
+  const at::ScalarType dtype = at::toOpMathType(input.scalar_type());
+  const auto weight = call.optional_tensor("weight");
+  const auto [mean, invstd] =
+      training ? std::tuple(call.tensor(saved[0]).to(dtype), call.tensor(saved[1]).to(dtype))
+               : running_statistics(call, eps, dtype);
+  const auto [weight_sum, bias_sum] = ops::batch_norm_sums(grad, input, mean, invstd);
+  Tensor input_grad;
+  if (wanted[0] && training) {
+    input_grad = ops::batch_norm_input_grad(grad, input, mean, invstd, weight, weight_sum, bias_sum,
+                                            input.numel() / input.size(1));
+  } else if (wanted[0]) {
+    input_grad = ops::batch_norm_apply(grad, at::zeros_like(mean), invstd, weight, std::nullopt);
+  }
+  return Stack{input_grad, wanted[1] ? weight_sum.to(parameter_dtype(call)) : Tensor(),
+               wanted[2] ? bias_sum.to(parameter_dtype(call)) : Tensor()};
+}
+
+Returns lower_native(const Call& call, Tracer& /*tracer*/) {
+  return batch_norm(call, call.number("momentum"), call.number("eps"));
+}
+
+Returns lower_native_backward(const Call& call, Tracer& /*tracer*/) {
+  const auto wanted = call["output_mask"].toBoolList();
+  return batch_norm_backward(call, call.tensor("grad_out"), {"save_mean", "save_invstd"},
+                             call.flag("train"), call.number("eps"),
+                             {wanted[0], wanted[1], wanted[2]});
+}
+
+Returns lower_cudnn(const Call& call, Tracer& /*tracer*/) {
+  Returns returns =
+      batch_norm(call, call.number("exponential_average_factor"), call.number("epsilon"));
+  if (returns) {
+    returns->emplace_back(at::empty({0}, call.tensor("input").options().dtype(at::kByte)));
+  }
+  return returns;
+}
+
+/// cuDNN's "save_var" holds the inverse deviation.
+Returns lower_cudnn_backward(const Call& call, Tracer& /*tracer*/) {
+  return batch_norm_backward(call, call.tensor("grad_output"), {"save_mean", "save_var"}, true,
+                             call.number("epsilon"), {true, true, true});
+}
+
+/// Outside its fast loops, a batch norm kernel makes one temporary like its input.
+Describe batch_norm_half(const char* pattern, bool returns_temporary) {
+  return [=](Builder& builder) {
+    builder.pattern(pattern);
+    const int32_t input = builder.operand("input");
+    const plan::Geometry& geometry = builder.operand_geometry(input);
+    const bool widens = geometry.itemsize < static_cast<int64_t>(sizeof(float));
+    if (widens || !returns_temporary) {
+      builder.kernel().operands[input].workspace = geometry.bytes() * (widens ? 4 : 1);
+    }
+    builder.copies_to_contiguous();
+  };
+}
+
+}  // namespace
+
+void add_norms(Table& table) {
+  table["native_layer_norm"] = {
+      .describe = [](Builder& builder) { layer_norm(builder, "input:# -> # # #"); },
+      .fix_returns = fix_statistics};
+  table.rule({"native_layer_norm_backward"}, [](Builder& builder) {
+    layer_norm(builder, "grad_out:# input:# mean:# rstd:# -> # +* +*");
+  });
+  table["native_group_norm"] = {.describe = group_norm("input:n* -> n* n_ n_"),
+                                .fix_returns = fix_statistics};
+  table.rule({"native_group_norm_backward"},
+             group_norm("grad_out:n* input:n* mean:n_ rstd:n_ -> n* +_ +_"));
+
+  table.lower({"native_batch_norm", "_native_batch_norm_legit"}, lower_native);
+  table.lower({"native_batch_norm_backward"}, lower_native_backward);
+  table.lower({"cudnn_batch_norm"}, lower_cudnn);
+  table.lower({"cudnn_batch_norm_backward"}, lower_cudnn_backward);
+  for (const char* name :
+       {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
+        "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}) {
+    table[name].hidden_writes = {"running_mean", "running_var"};
+  }
+
+  // Instance norm puts the batch among the channels, so those are a factor too.
+  table.rule({"batch_norm_statistics"}, "moments:_c -> c c");
+  table.rule({"batch_norm_track"}, [](Builder& builder) {
+    builder.pattern("running_mean:c running_var:c moments:_c ->");
+    builder.label_result(0, {'c'});
+    builder.label_result(1, {'c'});
+  });
+  table.rule({"batch_norm_apply"},
+             batch_norm_half("input:nc. mean:c invstd:c weight:c bias:c -> nc.", true));
+  table.rule({"batch_norm_sums"},
+             batch_norm_half("grad:nc. input:nc. mean:c invstd:c -> +c +c", false));
+  table.rule(
+      {"batch_norm_input_grad"},
+      batch_norm_half("grad:nc. input:nc. mean:c invstd:c weight:c weight_sum:c bias_sum:c -> nc.",
+                      true));
+}
+
+}  // namespace wholebatch::rules

@@ -1,0 +1,141 @@
+// Matrix products and convolutions.
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+
+#include "rules/table.h"
+
+namespace wholebatch::rules {
+namespace {
+
+/// Whether BLAS can read the last two dimensions where they lie.
+bool suits_blas(const plan::Geometry& geometry) {
+  const int rank = geometry.rank();
+  if (rank < 2) {
+    return true;
+  }
+  const auto leads = [&](int a, int b) {
+    return geometry.strides[b] == 1 && geometry.strides[a] >= geometry.sizes[b];
+  };
+  return leads(rank - 2, rank - 1) || leads(rank - 1, rank - 2);
+}
+
+/// The last two operands are the ones multiplied.
+Describe product(const char* pattern, Kernel::Accumulate accumulate = nullptr) {
+  return [=](Builder& builder) {
+    builder.pattern(pattern);
+    Kernel& kernel = builder.kernel();
+    const auto left = static_cast<int32_t>(kernel.operands.size()) - 2;
+    kernel.flops = 2.0 * static_cast<double>(builder.result_geometry(0).numel()) *
+                   static_cast<double>(builder.operand_geometry(left).sizes.back());
+    kernel.addend = left > 0 ? 0 : -1;
+    kernel.accumulate = accumulate;
+    for (const int32_t operand : {left, left + 1}) {
+      if (!suits_blas(builder.operand_geometry(operand))) {
+        kernel.operands[operand].workspace = builder.operand_geometry(operand).bytes();
+      }
+    }
+  };
+}
+
+void add_mm(const at::Tensor& total, const Stack& arguments) {
+  total.addmm_(arguments[0].toTensor(), arguments[1].toTensor());
+}
+
+/// Sets the work and the workspace of `passes` convolutions between `input` and `output`.
+void size_convolution(Builder& builder, const plan::Geometry& output, int passes) {
+  Kernel& kernel = builder.kernel();
+  const int32_t input = builder.operand("input");
+  const int32_t weight = builder.operand("weight");
+  const plan::Geometry& x = builder.operand_geometry(input);
+  const plan::Geometry& w = builder.operand_geometry(weight);
+  if (x.numel() == 0 || output.numel() == 0 || x.rank() != w.rank()) {
+    return;
+  }
+  const plan::Geometry& positions = builder.flag("transposed") ? x : output;
+  const int64_t filter = w.numel() / w.sizes[0];
+  kernel.flops =
+      2.0 * passes * static_cast<double>(positions.numel()) * static_cast<double>(filter);
+
+  const Element& element = kernel.operand_types[input].element;
+  int64_t workspace = x.bytes() + output.bytes();
+  if (element.device.is_cpu() && (element.dtype == at::kDouble || !at::hasMKLDNN())) {
+    workspace += positions.numel() / positions.sizes[1] * filter * x.itemsize;  // Unfolded patches.
+  } else if (element.device.is_cpu()) {
+    // oneDNN works on copies that hold the channels in blocks.
+    constexpr int64_t kBlock = 16;
+    const auto blocked = [](const plan::Geometry& g) {
+      return g.bytes() / g.sizes[1] * ((g.sizes[1] + kBlock - 1) / kBlock * kBlock);
+    };
+    workspace = blocked(x) + blocked(output);
+  }
+  kernel.operands[input].workspace = workspace;
+  kernel.operands[weight].workspace = 2 * w.bytes();
+  builder.copies_to_contiguous();
+}
+
+void convolution(Builder& builder) {
+  if (builder.integer("groups") > 1) {
+    builder.pattern("input:n_* -> n_*");
+  } else {
+    // Double backward swaps batch and channels, so the batch can be any of n, c and o.
+    builder.pattern(builder.flag("transposed") ? "input:nc* weight:co* bias:o -> +no*"
+                                               : "input:nc* weight:oc* bias:o -> +no*");
+    builder.kernel().addend = builder.has("bias") ? builder.operand("bias") : -1;
+  }
+  size_convolution(builder, builder.result_geometry(0), 1);
+}
+
+void convolution_backward(Builder& builder) {
+  builder.pattern("grad_output:n* input:n* -> n* +* +*");
+  const auto wanted = builder["output_mask"].toBoolList();
+  if (!wanted[1] && !wanted[2]) {
+    builder.shape_only("input");
+  }
+  size_convolution(builder, builder.operand_geometry(0), (wanted[0] ? 1 : 0) + (wanted[1] ? 1 : 0));
+}
+
+/// The input's gradient is often recomputed, and the weight's should not come with it.
+Returns lower_convolution_backward(const Call& call, Tracer& /*tracer*/) {
+  const auto wanted = call["output_mask"].toBoolList();
+  if (!wanted[0] || (!wanted[1] && !wanted[2])) {
+    return std::nullopt;
+  }
+  Stack returns = call.call_with({{"output_mask", c10::List<bool>({false, wanted[1], wanted[2]})}});
+  returns[0] = call.call_with({{"output_mask", c10::List<bool>({true, false, false})}})[0];
+  return returns;
+}
+
+/// The kernels answer in channels-last if either operand is so, and the meta kernels do not.
+void fix_convolution(const Call& call, at::Device /*device*/, Stack& returns) {
+  at::MemoryFormat format = call.tensor("input").suggest_memory_format();
+  if (format == at::MemoryFormat::Contiguous) {
+    format = call.tensor("weight").suggest_memory_format();
+  }
+  for (size_t i = 0; i < returns.size(); ++i) {
+    if (call.has("output_mask") && !call["output_mask"].toBoolList()[i]) {
+      returns[i] = at::Tensor();
+    } else if (i < 2) {
+      const at::Tensor result = returns[i].toTensor();
+      returns[i] = at::empty(result.sizes(), result.options(), format);
+    }
+  }
+}
+
+}  // namespace
+
+void add_products(Table& table) {
+  table.rule({"mm."}, product("self:mk mat2:kn -> +mn", add_mm));
+  table.rule({"bmm."}, product("self:bmk mat2:bkn -> +bmn"));
+  table.rule({"mv"}, product("self:mk vec:k -> +m"));
+  table.rule({"dot"}, product("self:k tensor:k -> +*"));
+  table.rule({"addmm."}, product("~self:mn mat1:mk mat2:kn -> +mn"));
+  table.rule({"baddbmm."}, product("~self:bmn batch1:bmk batch2:bkn -> +bmn"));
+  table.rule({"addmv"}, product("~self:m mat:mk vec:k -> +m"));
+  table["convolution"] = {.describe = convolution, .fix_returns = fix_convolution};
+  table["convolution_backward"] = {.describe = convolution_backward,
+                                   .lower = lower_convolution_backward,
+                                   .fix_returns = fix_convolution};
+}
+
+}  // namespace wholebatch::rules

@@ -1,0 +1,199 @@
+// Random operators. Each is lowered to a counter-based draw, or declines and is then run at once.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Generator.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include <cmath>
+#include <limits>
+
+#include "aten/internals.h"
+#include "kernels/ops.h"
+#include "rules/table.h"
+
+namespace wholebatch::rules {
+namespace {
+
+using at::Tensor;
+using ops::Distribution;
+
+std::optional<at::Generator> generator_of(const Call& call) {
+  return call.has("generator") ? std::optional(call["generator"].toGenerator()) : std::nullopt;
+}
+
+/// One number from the call's generator, so that seeding and checkpointing work as they always do.
+int64_t take_key(const Call& call, at::Device device) {
+  const KernelScope scope;
+  const Tensor key = at::empty({}, at::TensorOptions(device).dtype(at::kLong));
+  return key.random_(std::numeric_limits<int64_t>::min(), std::nullopt, generator_of(call))
+      .item<int64_t>();
+}
+
+struct Draw {
+  Distribution distribution;
+  double a = 0;
+  double b = 0;
+};
+
+/// Arguments that fail this go to PyTorch's own kernel, which says what is wrong with them.
+bool is_valid(Draw draw, const Tensor& self) {
+  constexpr double kLargestExactInteger = 0x1p40;
+  const bool real = self.is_floating_point();
+  switch (draw.distribution) {
+    case Distribution::Bernoulli:
+      return draw.a >= 0 && draw.a <= 1 && !self.is_complex();
+    case Distribution::Uniform:
+      return real && draw.a <= draw.b && std::isfinite(draw.b - draw.a);
+    case Distribution::Normal:
+      return real && draw.b >= 0;
+    case Distribution::Exponential:
+      return real && draw.a > 0;
+    case Distribution::Integer:
+      return draw.a < draw.b && std::max(-draw.a, draw.b) <= kLargestExactInteger &&
+             !self.is_complex() &&
+             (self.scalar_type() == at::kLong || (draw.a >= 0 && draw.b <= INT8_MAX));
+  }
+  return false;
+}
+
+Lowering in_place(const std::function<std::optional<Draw>(const Call&)>& parameters) {
+  return [parameters](const Call& call, Tracer& tracer) -> Returns {
+    const Tensor self = call.tensor("self");
+    const std::optional<Draw> draw = parameters(call);
+    if (!draw || !is_valid(*draw, self) || !tracer.draws_by_counter(self)) {
+      return std::nullopt;
+    }
+    ops::draw(self, take_key(call, self.device()), draw->distribution, draw->a, draw->b);
+    return Stack{self};
+  };
+}
+
+std::optional<Draw> integers(const Call& call) {
+  if (!call.has("to")) {
+    return std::nullopt;
+  }
+  return Draw{Distribution::Integer, call.has("from") ? call.number("from") : 0, call.number("to")};
+}
+
+/// PyTorch defines the functional forms as an empty tensor and a draw into it. Doing the same here
+/// takes only the operand's shape, and gives the same numbers when draws are not counter-based.
+Lowering like(const std::function<void(const Call&, const Tensor&)>& draw) {
+  return [draw](const Call& call, Tracer& /*tracer*/) -> Returns {
+    const Tensor self = call.tensor("self");
+    if (call.has("high") && !call["high"].isInt()) {
+      return std::nullopt;
+    }
+    at::TensorOptions options = self.options();
+    options = call.has("dtype") ? options.dtype(call["dtype"].toScalarType()) : options;
+    options = call.has("device") ? options.device(call["device"].toDevice()) : options;
+    const auto format = call.has("memory_format")
+                            ? std::optional(call["memory_format"].toMemoryFormat())
+                            : std::nullopt;
+    const Tensor result = at::empty_like(self, options, format);
+    draw(call, result);
+    return Stack{result};
+  };
+}
+
+Tensor uniform_like(const Call& call, const Tensor& like) {
+  const auto dtype = like.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  return at::empty_like(like, like.options().dtype(dtype)).uniform_(0, 1, generator_of(call));
+}
+
+Returns lower_bernoulli(const Call& call, Tracer& tracer) {
+  const Tensor self = call.tensor("self");
+  const Tensor p = call.has("p") ? call.tensor("p") : self;
+  if (!p.is_floating_point() || !(tracer.draws_by_counter(self) || tracer.draws_by_counter(p))) {
+    return std::nullopt;
+  }
+  const Tensor hits = uniform_like(call, p.expand(self.sizes())).lt(p);
+  return Stack{call.op().schema().is_mutable() ? self.copy_(hits) : hits.to(self.scalar_type())};
+}
+
+Returns lower_normal(const Call& call, Tracer& tracer) {
+  const auto term = [&](const char* name) {
+    return call[name].isTensor() ? call.tensor(name) : Tensor();
+  };
+  const Tensor mean = term("mean");
+  const Tensor deviation = term("std");
+  const auto by_counter = [&](const Tensor& tensor) {
+    return tensor.defined() && tracer.draws_by_counter(tensor);
+  };
+  if ((!by_counter(mean) && !by_counter(deviation)) ||
+      (!deviation.defined() && call.number("std") < 0)) {
+    return std::nullopt;
+  }
+  const Tensor shape = mean.defined() && deviation.defined() ? mean + deviation
+                                                             : (mean.defined() ? mean : deviation);
+  const Tensor noise =
+      at::empty_like(shape, at::MemoryFormat::Contiguous).normal_(0, 1, generator_of(call));
+  const Tensor scaled = deviation.defined() ? noise * deviation : noise * call.number("std");
+  return Stack{mean.defined() ? scaled + mean : scaled + call.number("mean")};
+}
+
+Returns lower_dropout(const Call& call, Tracer& tracer) {
+  const Tensor input = call.tensor("input");
+  const double keep = 1 - call.number("p");
+  if ((call.has("train") && !call.flag("train")) || !tracer.draws_by_counter(input)) {
+    return std::nullopt;
+  }
+  const Tensor mask = at::empty_like(input, input.options().dtype(at::kBool)).bernoulli_(keep);
+  return Stack{(input * mask).mul_(keep == 0 ? 0 : 1 / keep), mask};
+}
+
+void draw(Builder& builder) {
+  builder.pointwise();
+  builder.shape_only("self");
+  Kernel& kernel = builder.kernel();
+  kernel.window_argument = builder.index("window");
+  const Element& element = kernel.elements[0];
+  const auto distribution = static_cast<Distribution>(builder.integer("distribution"));
+  int64_t workspace = distribution == Distribution::Uniform ? 1 : 0;  // In bytes an element.
+  if (!element.device.is_cpu()) {
+    workspace += 4 * sizeof(int64_t);
+  } else if (distribution == Distribution::Integer ||
+             (element.dtype != at::kFloat && element.dtype != at::kDouble)) {
+    workspace += distribution == Distribution::Bernoulli ? 1 : sizeof(double);
+  }
+  kernel.results[0].workspace = workspace * builder.result_geometry(0).numel();
+}
+
+}  // namespace
+
+void add_random(Table& table) {
+  table["draw_"] = {.describe = draw, .scalars_are_data = true};
+  table.lower({"bernoulli_.float"}, in_place([](const Call& call) {
+                return Draw{Distribution::Bernoulli, call.number("p")};
+              }));
+  table.lower({"uniform_"}, in_place([](const Call& call) {
+                return Draw{Distribution::Uniform, call.number("from"), call.number("to")};
+              }));
+  table.lower({"normal_"}, in_place([](const Call& call) {
+                return Draw{Distribution::Normal, call.number("mean"), call.number("std")};
+              }));
+  table.lower({"exponential_"}, in_place([](const Call& call) {
+                return Draw{Distribution::Exponential, call.number("lambd")};
+              }));
+  table.lower({"random_"}, in_place(integers));
+
+  table.lower({"rand_like"}, like([](const Call& call, const Tensor& result) {
+                result.uniform_(0, 1, generator_of(call));
+              }));
+  table.lower({"randn_like"}, like([](const Call& call, const Tensor& result) {
+                result.normal_(0, 1, generator_of(call));
+              }));
+  table.lower({"randint_like"}, like([](const Call& call, const Tensor& result) {
+                result.random_(call.has("low") ? call.integer("low") : 0, call.integer("high"),
+                               generator_of(call));
+              }));
+  table.lower({"bernoulli.p"}, [](const Call& call, Tracer& /*tracer*/) {
+    const Tensor result = at::empty_like(call.tensor("self"), at::MemoryFormat::Contiguous);
+    return Stack{result.bernoulli_(call.number("p"), generator_of(call))};
+  });
+  table.lower({"bernoulli.", "bernoulli.Tensor"}, lower_bernoulli);
+  table.lower({"normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor"}, lower_normal);
+  table.lower({"native_dropout"}, lower_dropout);
+}
+
+}  // namespace wholebatch::rules

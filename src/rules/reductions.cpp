@@ -1,0 +1,149 @@
+// Operators that reduce dimensions. Those that hide the batch size are lowered to ones that do not.
+
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+
+#include <cmath>
+
+#include "kernels/ops.h"
+#include "rules/table.h"
+
+namespace wholebatch::rules {
+namespace {
+
+using plan::Combiner;
+
+struct Reduced {
+  plan::Shape sizes;
+  Builder::Labels labels;
+};
+
+Reduced reduce_dims(at::IntArrayRef sizes, const std::vector<int64_t>& dims, bool keepdim) {
+  Reduced reduced;
+  for (int32_t dim = 0; dim < std::ssize(sizes); ++dim) {
+    const bool stays = std::ranges::find(dims, dim) == dims.end();
+    if (stays || keepdim) {
+      reduced.sizes.push_back(stays ? sizes[dim] : 1);
+      reduced.labels.push_back(stays ? dim : Builder::kWhole);
+    }
+  }
+  return reduced;
+}
+
+/// `combiners` has one for each result, or else none can be split along the reduced dimensions.
+Describe reduction(std::vector<Combiner> combiners = {}) {
+  return [combiners = std::move(combiners)](Builder& builder) {
+    const plan::Geometry& self = builder.operand_geometry(0);
+    const Reduced reduced =
+        reduce_dims(self.sizes, builder.dims("dim", self.rank()), builder.flag("keepdim"));
+    const Kernel& kernel = builder.kernel();
+    builder.label_operand(0, labels_except(self.rank()));
+    for (int32_t result = 0; result < std::ssize(kernel.results); ++result) {
+      // Some operators read an empty "dim" as no dimensions. Those calls get no rule.
+      if (builder.result_geometry(result).sizes == reduced.sizes) {
+        const bool combines = combiners.size() == kernel.results.size();
+        builder.label_result(result, reduced.labels, combines ? combiners[result] : Combiner::None);
+      }
+    }
+    if (builder.index("dtype") >= 0) {
+      builder.copies_to_dtype(kernel.elements[0].dtype);
+    }
+  };
+}
+
+void moments(Builder& builder) {
+  const plan::Geometry& self = builder.operand_geometry(0);
+  Builder::Labels labels = reduce_dims(self.sizes, builder["dims"].toIntVector(), false).labels;
+  labels.insert(labels.begin(), Builder::kWhole);
+  builder.label_operand(0, labels_except(self.rank()));
+  builder.label_result(0, labels, Combiner::Moments);
+  const auto dtype = at::toOpMathType(builder.kernel().operand_types[0].element.dtype);
+  builder.kernel().operands[0].workspace =
+      self.numel() * static_cast<int64_t>(c10::elementSize(dtype));
+  builder.kernel().results[0].workspace = 2 * builder.result_geometry(0).bytes();
+}
+
+at::ScalarType result_dtype(const Call& call) {
+  return call.has("dtype") ? call["dtype"].toScalarType() : call.tensor("self").scalar_type();
+}
+
+Returns lower_mean(const Call& call, Tracer& tracer) {
+  const at::Tensor self = call.tensor("self");
+  const std::vector<int64_t> dims = call.dims("dim", self.dim());
+  const at::ScalarType dtype = result_dtype(call);
+  if (c10::isIntegralType(dtype, /*includeBool=*/true) || !tracer.has_batch_in(self, dims)) {
+    return std::nullopt;
+  }
+  int64_t count = 1;
+  for (const int64_t dim : dims) {
+    count *= self.size(dim);
+  }
+  return Stack{self.sum(dims, call.flag("keepdim"), at::toOpMathType(dtype)).div(count).to(dtype)};
+}
+
+Lowering variance(bool root, bool with_mean) {
+  return [=](const Call& call, Tracer& tracer) -> Returns {
+    const at::Tensor self = call.tensor("self");
+    const std::vector<int64_t> dims = call.dims("dim", self.dim());
+    if (!self.is_floating_point() || self.numel() == 0 || !tracer.has_batch_in(self, dims)) {
+      return std::nullopt;
+    }
+    const at::Tensor moments = ops::moments(self, dims);
+    const double correction = call.has("correction") ? call.number("correction") : 1;
+    const at::Tensor spread = moments[2] / (moments[0] - correction).clamp_min(0);
+    const plan::Shape sizes = reduce_dims(self.sizes(), dims, call.flag("keepdim")).sizes;
+    const auto finish = [&](const at::Tensor& result) {
+      return result.view(sizes).to(self.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+    };
+    Stack returns{finish(root ? spread.sqrt() : spread)};
+    if (with_mean) {
+      returns.emplace_back(finish(moments[1]));
+    }
+    return returns;
+  };
+}
+
+Returns lower_norm(const Call& call, Tracer& tracer) {
+  const at::Tensor self = call.tensor("self");
+  const std::vector<int64_t> dims = call.dims("dim", self.dim());
+  if (!self.is_floating_point() || self.numel() == 0 || !tracer.has_batch_in(self, dims)) {
+    return std::nullopt;
+  }
+  const at::ScalarType dtype = result_dtype(call);
+  const bool keepdim = call.flag("keepdim");
+  const double order = call.number("ord");
+  const at::Tensor sizes = self.to(at::toOpMathType(dtype)).abs();
+  if (std::isinf(order)) {
+    return Stack{(order > 0 ? sizes.amax(dims, keepdim) : sizes.amin(dims, keepdim)).to(dtype)};
+  }
+  if (order == 0) {
+    return Stack{sizes.ne(0).sum(dims, keepdim).to(dtype)};
+  }
+  return Stack{sizes.pow(order).sum(dims, keepdim).pow(1 / order).to(dtype)};
+}
+
+}  // namespace
+
+void add_reductions(Table& table) {
+  table.rule({"sum", "nansum", "count_nonzero"}, reduction({Combiner::Sum}));
+  table.rule({"prod"}, reduction({Combiner::Product}));
+  table.rule({"amax", "any", "max.", "max.dim"}, reduction({Combiner::Max}));
+  table.rule({"amin", "all", "min.", "min.dim"}, reduction({Combiner::Min}));
+  table.rule({"aminmax"}, reduction({Combiner::Min, Combiner::Max}));
+  table.rule({"logsumexp"}, [](Builder& builder) {
+    reduction({Combiner::LogSumExp})(builder);
+    builder.kernel().operands[0].workspace += builder.operand_geometry(0).bytes();
+  });
+  table.rule({"mean", "var", "std", "var_mean", "std_mean", "linalg_vector_norm", "argmax",
+              "argmin", "median", "nanmedian", "mode", "kthvalue"},
+             reduction());
+  table.rule({"moments"}, moments);
+  table.lower({"mean"}, lower_mean);
+  table.lower({"var"}, variance(false, false));
+  table.lower({"std"}, variance(true, false));
+  table.lower({"var_mean"}, variance(false, true));
+  table.lower({"std_mean"}, variance(true, true));
+  table.lower({"linalg_vector_norm"}, lower_norm);
+}
+
+}  // namespace wholebatch::rules

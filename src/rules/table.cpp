@@ -1,0 +1,59 @@
+#include "rules/table.h"
+
+namespace wholebatch::rules {
+
+void Table::rule(Names names, const Describe& describe) {
+  for (const char* name : names) {
+    entries_[name].describe = describe;
+  }
+}
+
+void Table::rule(Names names, const char* pattern) {
+  rule(names, [pattern](Builder& builder) {
+    builder.pattern(pattern);
+    builder.copies_to_contiguous();
+  });
+}
+
+void Table::lower(Names names, const Lowering& lowering) {
+  for (const char* name : names) {
+    entries_[name].lower = lowering;
+  }
+}
+
+const Entry& Table::find(const c10::OperatorHandle& op) const {
+  static const Entry kNothing;
+  static const Entry kPointwise{.describe = pointwise, .scalars_are_data = true};
+  static const Entry kForeach{.scalars_are_data = true};
+
+  const c10::OperatorName& full = op.operator_name();
+  const std::string name = full.name.substr(full.name.find("::") + 2);
+  const std::string functional = name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
+  const std::string overload = "." + full.overload_name;
+  for (const std::string& key : {name + overload, functional + overload, name, functional}) {
+    if (const auto found = entries_.find(key); found != entries_.end()) {
+      return found->second;
+    }
+  }
+  // PyTorch tags some operators and not their in-place forms.
+  const auto twin =
+      c10::Dispatcher::singleton().findSchema({"aten::" + functional, full.overload_name});
+  if (op.hasTag(at::Tag::pointwise) || (twin && twin->hasTag(at::Tag::pointwise))) {
+    return kPointwise;
+  }
+  return name.starts_with("_foreach_") ? kForeach : kNothing;
+}
+
+const Entry& entry_for(const c10::OperatorHandle& op) {
+  static const Table& table = *[] {
+    auto* filled = new Table;
+    for (const auto add : {add_pointwise, add_factories, add_movement, add_indexing, add_reductions,
+                           add_products, add_layers, add_norms, add_losses, add_random}) {
+      add(*filled);
+    }
+    return filled;
+  }();
+  return table.find(op);
+}
+
+}  // namespace wholebatch::rules

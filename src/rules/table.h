@@ -1,0 +1,83 @@
+#pragma once
+
+// What is known about each operator. A file for each family fills the table.
+
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "rules/builder.h"
+
+namespace wholebatch::rules {
+
+/// What a lowering may ask about the tensors that are being recorded.
+class Tracer {
+ public:
+  Tracer() = default;
+  Tracer(const Tracer&) = delete;
+  Tracer& operator=(const Tracer&) = delete;
+  virtual ~Tracer() = default;
+
+  virtual bool has_batch_in(const at::Tensor& tensor, const std::vector<int64_t>& dims) = 0;
+  /// Whether a draw into this tensor is counter-based.
+  virtual bool draws_by_counter(const at::Tensor& tensor) = 0;
+};
+
+using Describe = std::function<void(Builder&)>;
+using Returns = std::optional<Stack>;
+/// Expresses a call by other calls, which are recorded in its place. Returns nothing to decline.
+using Lowering = std::function<Returns(const Call&, Tracer&)>;
+/// Corrects what a meta kernel returned to what the kernel for `device` returns.
+using FixReturns = std::function<void(const Call&, at::Device device, Stack& returns)>;
+
+struct Entry {
+  Describe describe;
+  Lowering lower;
+  FixReturns fix_returns;
+  /// Arguments that the operator writes although its schema does not say so.
+  std::vector<std::string> hidden_writes;
+  /// No Scalar argument has a say in the shapes or the rule.
+  bool scalars_are_data = false;
+  /// The rule depends on which index tensors count 0, 1, 2, ...
+  bool looks_for_counters = false;
+};
+
+/// Names are without their namespace. A plain name stands for all overloads and their in-place
+/// forms. "name.overload" takes precedence over it.
+class Table {
+ public:
+  using Names = std::initializer_list<const char*>;
+
+  void rule(Names names, const Describe& describe);
+  /// A pattern, for a kernel that wants contiguous operands.
+  void rule(Names names, const char* pattern);
+  void lower(Names names, const Lowering& lowering);
+  Entry& operator[](const std::string& name) { return entries_[name]; }
+
+  const Entry& find(const c10::OperatorHandle& op) const;
+
+ private:
+  std::unordered_map<std::string, Entry> entries_;
+};
+
+/// The entry of an ATen or wholebatch operator. It is empty if nothing is known.
+const Entry& entry_for(const c10::OperatorHandle& op);
+
+/// The rule of all operators that PyTorch tags as pointwise.
+void pointwise(Builder& builder);
+
+void add_pointwise(Table& table);
+void add_factories(Table& table);
+void add_movement(Table& table);
+void add_indexing(Table& table);
+void add_reductions(Table& table);
+void add_products(Table& table);
+void add_layers(Table& table);
+void add_norms(Table& table);
+void add_losses(Table& table);
+void add_random(Table& table);
+
+}  // namespace wholebatch::rules

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "aten/kernel.h"
+#include "plan/plan.h"
+#include "run/memory.h"
+#include "run/spill.h"
+
+namespace wholebatch::run {
+
+/// The data of a whole value: in memory, on disk, or both.
+struct Data {
+  at::Tensor tensor;
+  std::shared_ptr<Blob> blob;
+};
+
+/// What a plan leaves open.
+struct Bindings {
+  std::vector<Data> leaves;
+  /// For each node of the subgraph.
+  std::vector<std::span<const c10::IValue>> scalars;
+};
+
+struct Resources {
+  Memory& memory;
+  /// May be null if the plan spills nothing.
+  Spill* spill;
+  /// Called often. It throws to stop the run.
+  std::function<void()> poll;
+};
+
+/// Computes a plan's roots. It changes no leaf, so a run that fails can be repeated.
+std::vector<at::Tensor> execute(const plan::Plan& plan, const Bindings& bindings,
+                                const Resources& resources);
+
+}  // namespace wholebatch::run

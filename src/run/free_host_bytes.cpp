@@ -1,0 +1,90 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <string>
+
+#include "run/memory.h"
+
+#ifdef __APPLE__
+#include <mach/mach.h>
+#endif
+
+namespace wholebatch::run {
+
+#ifdef __APPLE__
+
+int64_t free_host_bytes() {
+  vm_statistics64_data_t pages{};
+  mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
+  host_statistics64(mach_host_self(), HOST_VM_INFO64, reinterpret_cast<host_info64_t>(&pages),
+                    &count);
+  return (int64_t{pages.free_count} + pages.inactive_count) * sysconf(_SC_PAGESIZE);
+}
+
+#else
+
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The number after `key` in a file, or with no key the number that the file starts with.
+std::optional<int64_t> read_number(const fs::path& path, const std::string& key = "") {
+  std::ifstream file(path);
+  for (std::string word; !key.empty() && file >> word && word != key;) {
+  }
+  int64_t number = 0;
+  return file >> number ? std::optional(number) : std::nullopt;
+}
+
+struct CgroupFiles {
+  const char* prefix;  ///< Of this version's line in /proc/self/cgroup, after the first colon.
+  const char* mount;
+  const char* limit;
+  const char* usage;
+  const char* cache;
+};
+
+constexpr CgroupFiles kVersion1{":memory:/", "/sys/fs/cgroup/memory", "memory.limit_in_bytes",
+                                "memory.usage_in_bytes", "total_inactive_file"};
+constexpr CgroupFiles kVersion2{"::/", "/sys/fs/cgroup", "memory.max", "memory.current",
+                                "inactive_file"};
+
+/// The least room under the limits of a group and of the groups above it.
+int64_t room_in_cgroup(const CgroupFiles& files, fs::path group) {
+  int64_t room = INT64_MAX;
+  for (;; group = group.parent_path()) {
+    const fs::path folder = files.mount / group;
+    if (const auto limit = read_number(folder / files.limit); limit && *limit < INT64_MAX / 2) {
+      const int64_t cache = read_number(folder / "memory.stat", files.cache).value_or(0);
+      room = std::min(room, *limit - read_number(folder / files.usage).value_or(0) + cache);
+    }
+    if (group.empty()) {
+      return room;
+    }
+  }
+}
+
+}  // namespace
+
+int64_t free_host_bytes() {
+  const auto kibibytes = read_number("/proc/meminfo", "MemAvailable:");
+  int64_t free = kibibytes ? *kibibytes << 10 : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    for (const CgroupFiles& files : {kVersion1, kVersion2}) {
+      const std::string prefix = files.prefix;
+      if (const size_t at = line.find(prefix); at == line.find(':') && at != std::string::npos) {
+        free = std::min(
+            free, room_in_cgroup(files, fs::path(line.substr(at + prefix.size())).relative_path()));
+      }
+    }
+  }
+  return std::max<int64_t>(free, 0);
+}
+
+#endif
+
+}  // namespace wholebatch::run

@@ -1,0 +1,185 @@
+#include "run/invoke.h"
+
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/arange.h>
+
+namespace wholebatch::run {
+namespace {
+
+plan::Layout operand_layout(const Invocation& call, size_t operand) {
+  return call.kernel.rule.operand_layout(operand, call.cut);
+}
+
+plan::Geometry sized(const Invocation& call, size_t operand, const plan::Geometry& geometry) {
+  const plan::Layout layout = operand_layout(call, operand);
+  return layout ? geometry.piece(layout, call.rows.count) : geometry;
+}
+
+at::Tensor fresh_result(const Invocation& call, size_t result) {
+  return allocate(*call.geometries[result], call.kernel.elements[result]);
+}
+
+bool can_become(const Invocation& call, const at::Tensor& tensor, size_t result) {
+  return is_sole_owner(tensor) &&
+         conforms(tensor, *call.geometries[result], call.kernel.elements[result]);
+}
+
+/// The tensor itself if it can serve as the result, and otherwise a copy that can.
+at::Tensor own(const Invocation& call, at::Tensor tensor, size_t result) {
+  return can_become(call, tensor, result) ? std::move(tensor)
+                                          : fresh_result(call, result).copy_(tensor);
+}
+
+/// Zeros of an operand's shape that take no memory, unless the kernel must see its strides.
+at::Tensor stand_in(const Invocation& call, size_t operand) {
+  const TensorType type = call.kernel.operand_types[operand].densified();
+  const plan::Geometry geometry = sized(call, operand, type.geometry);
+  if (call.kernel.operands[operand].shape_only && !geometry.is_contiguous()) {
+    return allocate(geometry, type.element);
+  }
+  return allocate(plan::contiguous({}, geometry.itemsize), type.element)
+      .zero_()
+      .expand(geometry.sizes);
+}
+
+void prepare_operands(Invocation& call) {
+  const Kernel& kernel = call.kernel;
+  const bool partial = call.cut && !kernel.rule.result_layout(0, call.cut);
+  if (kernel.addend >= 0 && partial && call.rows.begin > 0) {
+    call.operands[kernel.addend] = stand_in(call, kernel.addend);
+  }
+  for (const int32_t counter : kernel.counters) {
+    if (at::Tensor& index = call.operands[counter]; operand_layout(call, counter)) {
+      index = at::arange(index.numel(), index.options()).view(index.sizes());
+    }
+  }
+  for (size_t result = 0; result < kernel.written.size(); ++result) {
+    at::Tensor& target = call.operands[kernel.written[result]];
+    target = target.defined() ? own(call, std::move(target), result) : fresh_result(call, result);
+  }
+  for (size_t i = 0; i < call.operands.size(); ++i) {
+    if (!call.operands[i].defined()) {
+      call.operands[i] = stand_in(call, i);
+    }
+  }
+}
+
+/// {first, length, stride}: the runs of the full result's memory that this micro-batch holds.
+std::vector<int64_t> window_of(const Invocation& call) {
+  const plan::Layout layout = call.kernel.rule.result_layout(0, call.cut);
+  const int64_t row = call.kernel.results[0].geometry.strides[layout.dim] * layout.inner;
+  return {call.rows.begin * row, call.rows.count * row, layout.rows * row};
+}
+
+Stack make_stack(const Invocation& call) {
+  const Kernel& kernel = call.kernel;
+  Stack stack;
+  stack.reserve(kernel.arguments.size() + 1);
+  stack.assign(kernel.arguments.begin(), kernel.arguments.end());
+  unshare_lists(stack);
+  for (size_t i = 0; i < call.operands.size(); ++i) {
+    set_tensor_at(stack, kernel.operand_positions[i], call.operands[i]);
+  }
+  for (size_t i = 0; i < call.scalars.size(); ++i) {
+    stack[kernel.scalar_arguments[i]] = call.scalars[i];
+  }
+  if (call.cut) {
+    for (const Kernel::SizeArgument size : kernel.size_arguments) {
+      stack[size.index] = size.operand < 0
+                              ? c10::IValue(call.geometries[0]->sizes)
+                              : c10::IValue(call.operands[size.operand].size(size.dim));
+    }
+    if (kernel.window_argument >= 0) {
+      stack[kernel.window_argument] = window_of(call);
+    }
+  }
+  return stack;
+}
+
+at::Tensor conform(const Invocation& call, at::Tensor tensor, size_t result) {
+  const plan::Geometry& geometry = *call.geometries[result];
+  if (call.kernel.results[result].opaque ||
+      conforms(tensor, geometry, call.kernel.elements[result])) {
+    return tensor;
+  }
+  TORCH_CHECK(tensor.sizes() == at::IntArrayRef(geometry.sizes), "wholebatch: ", call.kernel.name,
+              " returned the shape ", tensor.sizes(), " where its meta kernel promised ",
+              at::IntArrayRef(geometry.sizes));
+  return fresh_result(call, result).copy_(tensor);
+}
+
+/// The operand that the result can be written over, if the operator has a form that does so.
+const at::Tensor* reusable_operand(const Invocation& call) {
+  const Kernel& kernel = call.kernel;
+  for (size_t i = 0; i < call.operands.size() && (kernel.op_into || kernel.op_in_place); ++i) {
+    if (kernel.operands[i].reusable && can_become(call, call.operands[i], 0)) {
+      return &call.operands[i];
+    }
+  }
+  return nullptr;
+}
+
+Tensors call_operator(Invocation& call) {
+  const Kernel& kernel = call.kernel;
+  prepare_operands(call);
+  const at::Tensor* reused = reusable_operand(call);
+  Stack stack = make_stack(call);
+  const at::AutoGradMode grad_mode(kernel.grad_mode);
+  if (reused != nullptr && kernel.op_into) {
+    stack.emplace_back(*reused);
+  }
+  const auto& op =
+      reused == nullptr ? kernel.op : (kernel.op_into ? kernel.op_into : kernel.op_in_place);
+  TORCH_INTERNAL_ASSERT(op.has_value());
+  op->callBoxed(stack);
+
+  Tensors results;
+  for (const int32_t operand : kernel.written) {
+    results.push_back(conform(call, call.operands[operand], results.size()));
+  }
+  for (const Position position : kernel.return_positions) {
+    at::Tensor tensor = tensor_at(stack, position);
+    results.push_back(tensor.defined() ? conform(call, std::move(tensor), results.size()) : tensor);
+  }
+  return results;
+}
+
+at::Tensor fill(const Invocation& call) {
+  at::Tensor result = fresh_result(call, 0);
+  if (call.kernel.fill) {
+    result.fill_(*call.kernel.fill);
+  } else if (!call.scalars.empty()) {
+    result.fill_(call.scalars[0].toScalar());
+  }
+  return result;
+}
+
+at::Tensor scatter(Invocation& call) {
+  at::Tensor base = own(call, std::move(call.operands[0]), 0);
+  const TensorType& window = call.kernel.window;
+  alias(base, sized(call, 1, window.geometry), window.element).copy_(call.operands[1]);
+  return base;
+}
+
+}  // namespace
+
+Tensors invoke(Invocation call) {
+  switch (call.kernel.method) {
+    case Kernel::Method::Fill:
+      return {fill(call)};
+    case Kernel::Method::Copy:
+      return {own(call, std::move(call.operands.back()), 0)};
+    case Kernel::Method::Scatter:
+      return {scatter(call)};
+    case Kernel::Method::Call:
+      break;
+  }
+  return call_operator(call);
+}
+
+void invoke_accumulating(Invocation call, const at::Tensor& total) {
+  prepare_operands(call);
+  call.kernel.accumulate(total, make_stack(call));
+}
+
+}  // namespace wholebatch::run

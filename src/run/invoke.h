@@ -1,0 +1,34 @@
+#pragma once
+
+// Running one kernel, on the whole batch or on a micro-batch.
+
+#include <c10/util/SmallVector.h>
+
+#include <span>
+
+#include "aten/kernel.h"
+#include "run/rows.h"
+
+namespace wholebatch::run {
+
+using Tensors = c10::SmallVector<at::Tensor, 4>;
+
+struct Invocation {
+  const Kernel& kernel;
+  std::span<const c10::IValue> scalars;
+  /// Empty for the whole batch.
+  plan::Cut cut;
+  Rows rows;
+  /// Undefined where only the shape is read. One that nothing else holds may be overwritten.
+  Tensors operands;
+  /// The geometry that each result must have.
+  c10::SmallVector<const plan::Geometry*, 4> geometries;
+};
+
+/// The results, each dense and exactly as recorded. Views of them rely on that.
+Tensors invoke(Invocation call);
+
+/// Adds the kernel's one result to `total`, by `kernel.accumulate`.
+void invoke_accumulating(Invocation call, const at::Tensor& total);
+
+}  // namespace wholebatch::run

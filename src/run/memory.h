@@ -1,0 +1,71 @@
+#pragma once
+
+// All that the engine knows about a device's memory.
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+
+namespace wholebatch::run {
+
+/// An allocation was refused, or found afterwards, because it goes over the limit.
+class Overrun : public std::runtime_error {
+ public:
+  explicit Overrun(int64_t needed)
+      : std::runtime_error("wholebatch: over the budget"), needed_(needed) {}
+
+  /// What would have been in use.
+  int64_t needed() const { return needed_; }
+
+ private:
+  int64_t needed_;
+};
+
+/// Counts bytes from the moment it is made.
+class Memory {
+ public:
+  Memory() = default;
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  virtual ~Memory() = default;
+
+  virtual at::Device device() const = 0;
+  /// What could be allocated now.
+  virtual int64_t free_bytes() const = 0;
+  virtual int64_t used() const = 0;
+  /// The most that was in use since the last call.
+  virtual int64_t take_peak() = 0;
+  virtual void set_limit(int64_t bytes) = 0;
+
+  /// Between these, allocations of the calling thread that go over the limit throw Overrun. Where
+  /// the device's allocator cannot be made to refuse, `check` throws it after the fact.
+  virtual void enter() = 0;
+  virtual void leave() = 0;
+  virtual void check() = 0;
+};
+
+class Enforcement {
+ public:
+  explicit Enforcement(Memory& memory) : memory_(memory) { memory_.enter(); }
+  Enforcement(const Enforcement&) = delete;
+  Enforcement& operator=(const Enforcement&) = delete;
+  ~Enforcement() { memory_.leave(); }
+
+ private:
+  Memory& memory_;
+};
+
+/// The CPU tensors that the calling thread allocates, which come from a pool while this lives.
+std::unique_ptr<Memory> host_memory();
+/// Returns the pool's idle memory to the operating system.
+void release_host_pool();
+/// What the operating system, and any container, would let this process take.
+int64_t free_host_bytes();
+
+/// The tensors of an accelerator, as its caching allocator counts them.
+std::unique_ptr<Memory> accelerator_memory(at::Device device);
+bool is_supported(at::Device device);
+
+}  // namespace wholebatch::run

@@ -1,0 +1,75 @@
+#include "run/total.h"
+
+#include <ATen/ops/logaddexp.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+
+#include "kernels/ops.h"
+
+namespace wholebatch::run {
+namespace {
+
+using plan::Combiner;
+
+void combine(at::Tensor total, const at::Tensor& term, Combiner combiner) {
+  switch (combiner) {
+    case Combiner::Sum:
+      total.add_(term);
+      return;
+    case Combiner::Product:
+      total.mul_(term);
+      return;
+    case Combiner::Max:
+      at::maximum_out(total, total, term);
+      return;
+    case Combiner::Min:
+      at::minimum_out(total, total, term);
+      return;
+    case Combiner::LogSumExp:
+      at::logaddexp_out(total, total, term);
+      return;
+    case Combiner::Moments:
+      ops::merge_moments(total, term);
+      return;
+    case Combiner::None:
+      break;
+  }
+  TORCH_INTERNAL_ASSERT(false, "wholebatch: a partial result has no combiner");
+}
+
+}  // namespace
+
+at::Tensor Total::shaped(const plan::Geometry& like) const {
+  plan::Geometry geometry = like;
+  geometry.itemsize = accumulator_.element_size();
+  return alias(accumulator_, geometry, element_of(accumulator_));
+}
+
+void Total::add(at::Tensor term, const TensorType& like, Combiner combiner) {
+  if (accumulator_.defined()) {
+    combine(shaped(like.geometry), term, combiner);
+    return;
+  }
+  TensorType type = like;
+  if (combiner == Combiner::Sum && c10::isReducedFloatingType(type.element.dtype)) {
+    type.element.dtype = at::kFloat;
+    type.geometry.itemsize = sizeof(float);
+  }
+  const bool adopts = is_sole_owner(term) && conforms(term, type.geometry, type.element);
+  accumulator_ = adopts ? std::move(term) : allocate(type.geometry, type.element).copy_(term);
+}
+
+at::Tensor Total::view(const TensorType& like) const {
+  const bool usable = accumulator_.defined() && element_of(accumulator_) == like.element;
+  return usable ? shaped(like.geometry) : at::Tensor();
+}
+
+at::Tensor Total::finish(const TensorType& type) && {
+  TORCH_INTERNAL_ASSERT(accumulator_.defined(), "wholebatch: a total has no terms");
+  at::Tensor total = shaped(type.geometry);
+  accumulator_.reset();
+  return element_of(total) == type.element ? total
+                                           : allocate(type.geometry, type.element).copy_(total);
+}
+
+}  // namespace wholebatch::run
