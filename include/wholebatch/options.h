@@ -32,6 +32,8 @@ struct Options {
   /// Throw where an operator would take a split tensor whole for want of a rule.
   bool strict = false;
   Random random = Random::Counter;
+  /// The block will only be planned, so its tensors may be on the meta device.
+  bool rehearsal = false;
 
   /// Throws if an option cannot work.
   void check() const;

@@ -22,11 +22,23 @@ struct WholeOp {
   int64_t count = 1;
 };
 
+/// A stretch of the step as it was planned: a sweep, or the whole operators between two.
+struct Phase {
+  /// By the cost model. Only its ratio to the others has a meaning.
+  double cost = 0;
+  /// What is held throughout, and the most with the micro-batch or the operator at work.
+  int64_t held_bytes = 0;
+  int64_t peak_bytes = 0;
+  bool is_sweep = false;
+};
+
 /// What a block did. Memory is that of the computing device, as growth since the block began.
 struct Report {
   static constexpr int kJsonVersion = 1;
 
   std::string device = "cpu";
+  /// The step was planned and not run.
+  bool is_estimate = false;
   int64_t budget_bytes = 0;
   int64_t peak_bytes = 0;
   int64_t predicted_bytes = 0;
@@ -39,6 +51,7 @@ struct Report {
   int64_t counter_draws = 0;
   std::vector<WholeOp> whole_ops;
   std::vector<SweepReport> sweeps;
+  std::vector<Phase> phases;
 
   std::string to_table() const;
   std::string to_json() const;

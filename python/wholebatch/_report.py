@@ -1,7 +1,9 @@
 import json
+import os
 from dataclasses import dataclass, field
 
 from . import _C
+from ._plot import Phase, draw
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Report:
     """What a block did. It prints as a table. docs/reference.md describes the fields."""
 
     device: str
+    is_estimate: bool
     budget_bytes: int
     peak_bytes: int
     predicted_bytes: int
@@ -37,12 +40,20 @@ class Report:
     counter_draws: int
     whole_ops: list[WholeOp]
     sweeps: list[Sweep]
+    _phases: list[Phase] = field(compare=False)
     _json: str = field(compare=False)
     _table: str = field(compare=False)
 
     def to_json(self) -> str:
         """The fields as a JSON object, with the format's `version`."""
         return self._json
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draws memory over the step into an image file, with the sweeps and the budget marked.
+
+        Needs matplotlib. The format follows the file's extension.
+        """
+        draw(path, self._phases, self.budget_bytes, None if self.is_estimate else self.peak_bytes)
 
     def __repr__(self) -> str:
         return self._table
@@ -55,4 +66,5 @@ def report_of(engine: _C.Engine) -> Report:
     fields["recompute_ratio"] = float(fields["recompute_ratio"])
     fields["whole_ops"] = [WholeOp(**op) for op in fields["whole_ops"]]
     fields["sweeps"] = [Sweep(**sweep) for sweep in fields["sweeps"]]
+    fields["_phases"] = [Phase(**phase) for phase in fields.pop("phases")]
     return Report(**fields, _json=text, _table=engine.report_table())

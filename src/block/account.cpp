@@ -17,6 +17,18 @@ int64_t leading_bits(int64_t bytes) {
   return bytes >> dropped << dropped;
 }
 
+class ImaginaryMemory final : public run::Memory {
+ public:
+  at::Device device() const override { return at::kMeta; }
+  int64_t free_bytes() const override { return int64_t{1} << 50; }
+  int64_t used() const override { return 0; }
+  int64_t take_peak() override { return 0; }
+  void set_limit(int64_t /*bytes*/) override {}
+  void enter() override {}
+  void leave() override {}
+  void check() override {}
+};
+
 }  // namespace
 
 Account::Account(Amount amount) : amount_(amount), host_(run::host_memory()) { open(host_); }
@@ -44,6 +56,11 @@ void Account::use_device(at::Device device) {
   }
   host_->set_limit(INT64_MAX);
   open(run::accelerator_memory(device));
+}
+
+void Account::imagine_device() {
+  host_->set_limit(INT64_MAX);
+  open(std::make_shared<ImaginaryMemory>());
 }
 
 void Account::set_budget(int64_t bytes) {

@@ -18,6 +18,9 @@ class Account {
 
   /// Throws for a device that is not supported, and for a second accelerator.
   void use_device(at::Device device);
+  /// Makes the meta device the computing one. It has no memory, so a step on it can only be
+  /// planned.
+  void imagine_device();
   at::Device device() const { return memory_->device(); }
   run::Memory& memory() const { return *memory_; }
 

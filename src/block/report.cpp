@@ -38,7 +38,8 @@ std::string Report::to_table() const {
   const auto row = [&](const char* name) -> std::ostream& {
     return out << "  " << std::left << std::setw(11) << name << std::right << std::setw(11);
   };
-  out << "wholebatch on " << device << "\n";
+  out << "wholebatch on " << device << (is_estimate ? " (an estimate: nothing was run)" : "")
+      << "\n";
   row("budget") << format_bytes(budget_bytes) << "\n";
   row("peak") << format_bytes(peak_bytes) << "\n";
   row("predicted") << format_bytes(predicted_bytes) << "\n";
@@ -77,11 +78,12 @@ std::string Report::to_table() const {
 std::string Report::to_json() const {
   std::ostringstream out = plain_stream();
   out << std::setprecision(17) << R"({"version": )" << kJsonVersion << R"(, "device": )"
-      << json_string(device) << R"(, "budget_bytes": )" << budget_bytes << R"(, "peak_bytes": )"
-      << peak_bytes << R"(, "predicted_bytes": )" << predicted_bytes << R"(, "unsplit_bytes": )"
-      << unsplit_bytes << R"(, "graph_bytes": )" << graph_bytes << R"(, "spilled_bytes": )"
-      << spilled_bytes << R"(, "recompute_ratio": )" << recompute_ratio << R"(, "counter_draws": )"
-      << counter_draws << R"(, "whole_ops": [)";
+      << json_string(device) << R"(, "is_estimate": )" << std::boolalpha << is_estimate
+      << R"(, "budget_bytes": )" << budget_bytes << R"(, "peak_bytes": )" << peak_bytes
+      << R"(, "predicted_bytes": )" << predicted_bytes << R"(, "unsplit_bytes": )" << unsplit_bytes
+      << R"(, "graph_bytes": )" << graph_bytes << R"(, "spilled_bytes": )" << spilled_bytes
+      << R"(, "recompute_ratio": )" << recompute_ratio << R"(, "counter_draws": )" << counter_draws
+      << R"(, "whole_ops": [)";
   for (const char* comma = ""; const WholeOp& op : whole_ops) {
     out << comma << R"({"name": )" << json_string(op.name) << R"(, "where": )"
         << json_string(op.where) << R"(, "count": )" << op.count << "}";
@@ -91,6 +93,13 @@ std::string Report::to_json() const {
   for (const char* comma = ""; const SweepReport& sweep : sweeps) {
     out << comma << R"({"rows": )" << sweep.rows << R"(, "micro_batch": )" << sweep.micro_batch
         << R"(, "cause": )" << json_string(sweep.cause) << "}";
+    comma = ", ";
+  }
+  out << R"(], "phases": [)";
+  for (const char* comma = ""; const Phase& phase : phases) {
+    out << comma << R"({"cost": )" << phase.cost << R"(, "held_bytes": )" << phase.held_bytes
+        << R"(, "peak_bytes": )" << phase.peak_bytes << R"(, "is_sweep": )" << phase.is_sweep
+        << "}";
     comma = ", ";
   }
   out << "]}";

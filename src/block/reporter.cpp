@@ -91,6 +91,11 @@ void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& 
   report_.unsplit_bytes = std::max(report_.unsplit_bytes, spent + plan.unsplit_bytes);
   report_.spilled_bytes += plan.spilled_bytes;
 
+  for (const plan::Phase& phase : plan.phases) {
+    report_.phases.push_back(
+        {phase.cost, spent + phase.held_bytes, spent + phase.peak_bytes, phase.is_sweep});
+  }
+
   work_ += plan.work;
   counted_.resize(trace_.graph().node_count());
   const std::vector<plan::OpCost> costs = plan::op_costs(*plan.program);
@@ -164,7 +169,7 @@ void Reporter::warn() {
     frontend_.warn(
         "wholebatch: this block split nothing. Pass the batch through wholebatch.split inside it.");
   }
-  if (const auto doubt = account_.doubt()) {
+  if (const auto doubt = account_.doubt(); doubt && !options_.rehearsal) {
     frontend_.warn(*doubt);
   }
 }
@@ -172,6 +177,7 @@ void Reporter::warn() {
 Report Reporter::finish(int64_t graph_bytes) {
   Report report = report_;
   report.device = account_.device().str();
+  report.is_estimate = options_.rehearsal;
   report.budget_bytes = account_.budget();
   report.peak_bytes = account_.peak();
   report.graph_bytes = graph_bytes;

@@ -196,15 +196,21 @@ class Assembler {
     find_next_uses();
     for (stage_ = 0; stage_ < schedule_.stages.size(); ++stage_) {
       const Schedule::Stage stage = schedule_.stages[stage_];
+      const bool is_sweep = stage.sweep != kNone;
+      if (is_sweep || plan_.phases.empty() || plan_.phases.back().is_sweep) {
+        plan_.phases.push_back({.is_sweep = is_sweep});
+      }
+      const double cost_before = plan_.cost + plan_.work;
       for (const Use use : uses_[stage_]) {
         fetch(use.slot);
       }
-      if (stage.sweep != kNone) {
+      if (is_sweep) {
         add_sweep(stage.sweep);
       } else {
         add_op(stage.op);
       }
       release_used();
+      plan_.phases.back().cost += plan_.cost + plan_.work - cost_before;
     }
     std::ranges::for_each(program_.roots, [&](SlotId id) { fetch(program_.slots[id].buffer); });
     plan_.fits = plan_.least_bytes <= limits_.bytes;
@@ -273,6 +279,11 @@ class Assembler {
       plan_.hungriest = op;
     }
     plan_.peak_bytes = std::max(plan_.peak_bytes, bytes(actual));
+    if (!plan_.phases.empty()) {
+      Phase& phase = plan_.phases.back();
+      phase.held_bytes = std::max(phase.held_bytes, live_);
+      phase.peak_bytes = std::max(phase.peak_bytes, bytes(actual));
+    }
   }
 
   void move_over_disk(Action action, SlotId id) {

@@ -36,6 +36,15 @@ struct Sweep {
   std::vector<Step> steps;
 };
 
+/// A sweep, or the whole ops between two.
+struct Phase {
+  double cost = 0;
+  /// The whole values and what is stored, and the most with the work in progress.
+  int64_t held_bytes = 0;
+  int64_t peak_bytes = 0;
+  bool is_sweep = false;
+};
+
 /// What a plan must respect.
 struct Limits {
   int64_t bytes = 0;
@@ -48,6 +57,7 @@ struct Plan {
   std::shared_ptr<const Program> program;
   std::vector<Step> steps;
   std::vector<Sweep> sweeps;
+  std::vector<Phase> phases;
 
   /// Whether it stays inside its limits. If not, only `least_bytes` and `hungriest` are set.
   bool fits = false;

@@ -13,7 +13,7 @@ namespace {
 // Retention is tried at a ladder of capacities that depends on the program alone. A larger budget
 // sees the same rungs and more, and can only give each larger micro-batches. So its best plan is
 // never costlier, whatever the heuristic does at any one rung.
-constexpr double kRung = 0.8;
+constexpr double kRung = 0.87;
 constexpr double kLowestRung = 1.0 / 1024;
 
 constexpr size_t kCachedPlans = 64;
@@ -60,7 +60,8 @@ class Search {
       }
     };
     for (double share = 1; share >= kLowestRung; share *= kRung) {
-      if (share * top <= static_cast<double>(limits_.bytes)) {
+      // A rung just above the budget can still give a retention that stays below it.
+      if (share * kRung * top <= static_cast<double>(limits_.bytes)) {
         try_rung(static_cast<int64_t>(share * top));
       }
     }

@@ -84,6 +84,11 @@ class Builder {
            node.signature->rule.combiners[id - node.first_result] == Combiner::Sum;
   }
 
+  bool is_whole_addition(ValueId id) const {
+    const Signature& producer = graph_.producer(id);
+    return producer.linear && producer.operands.size() > 1 && is_computed(id) && !split(id);
+  }
+
   // See Note [Totals].
   void find_totals() {
     for (const NodeId id : subgraph_.nodes()) {
@@ -96,6 +101,8 @@ class Builder {
       } else if (node.signature->linear) {
         for (const ValueId operand : graph_.operands(id)) {
           Note& note = notes_[operand];
+          note.partial |= splits_ && note.uses == 1 && is_whole_addition(operand) &&
+                          is_whole_addition(node.first_result);
           note.absorbed = note.partial && note.uses == 1 && is_sum(operand);
           notes_[node.first_result].partial |= note.absorbed;
         }

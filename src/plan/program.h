@@ -18,7 +18,9 @@ using SlotId = int32_t;
 // A weight that is used T times gets T partial gradients, which autograd then adds up. Summing
 // each over the batch on its own would hold T accumulators. So a tree of `linear` nodes over batch
 // sums shares one: each term is added into it as it appears, in whichever sweep, and a Total op
-// stands for the finished result. A plain batch sum is a total with one term.
+// stands for the finished result. A plain batch sum is a total with one term. A chain of additions
+// of whole values is one too, so that the gradients of a meta-batch's tasks need not wait for their
+// turn.
 struct Op {
   enum class Kind : uint8_t {
     Leaf,     ///< A known value. `source` indexes the subgraph's leaves.

@@ -22,15 +22,18 @@ class Retainer::Search {
 
   std::optional<Retention> run(double cost_limit) && {
     ConeFinder cones(program_);
-    double work = 0;
     for (const Group& sweep : retainer_.schedule_.sweeps) {
       const auto& cone = cones.find(sweep, [&](SlotId id) { return states_[id].available; });
       for (const OpId id : cone) {
-        work += retainer_.costs_[id].work;
-        note_reads(id, cones);
+        work_ += retainer_.costs_[id].work;
+        for (const SlotId input : program_.ops[id].inputs) {
+          if (states_[input].available && !cones.contains(program_.slots[input].op)) {
+            note_read(input);
+          }
+        }
         offer_results(id);
       }
-      if (work > cost_limit) {
+      if (work_ > cost_limit) {
         return std::nullopt;
       }
       evict();
@@ -46,6 +49,7 @@ class Retainer::Search {
   struct State {
     bool available = false;
     Stored stored;
+    int32_t previous_read = 0;
     /// Only the newest entry of a slot in the queue counts.
     uint32_t version = 0;
   };
@@ -68,18 +72,25 @@ class Retainer::Search {
 
   void enqueue(SlotId id, double worth) { queue_.push({worth, id, ++states_[id].version}); }
 
-  void note_reads(OpId id, const ConeFinder& cones) {
-    for (const SlotId input : program_.ops[id].inputs) {
-      State& state = states_[input];
-      if (state.available && !cones.contains(program_.slots[input].op) &&
-          state.stored.last != now_) {
-        state.stored.last = now_;
-        if (!state.stored.spilled) {
-          ++state.version;  // It is in use, so evicting it frees nothing until this sweep ends.
-          in_use_.push_back(input);
-        }
+  void note_read(SlotId id) {
+    State& state = states_[id];
+    if (state.stored.first < now_ && state.stored.last < now_) {
+      state.previous_read = std::exchange(state.stored.last, now_);
+      if (!state.stored.spilled) {
+        in_use_.push_back(id);
+        enqueue(id, 0);
       }
     }
+  }
+
+  bool is_in_use(SlotId id) const {
+    return states_[id].stored.first < now_ && states_[id].stored.last == now_;
+  }
+
+  /// Lets the present sweep recompute a value that it was going to read.
+  void take_back_read(SlotId id) {
+    states_[id].stored.last = states_[id].previous_read;
+    work_ += recompute_cost(program_.slots[id].op, [&](SlotId source) { note_read(source); });
   }
 
   void offer_results(OpId id) {
@@ -110,12 +121,17 @@ class Retainer::Search {
       bytes_ -= program_.slots[entry.slot].bytes;
       if (appraisal.better_spilled) {
         states_[entry.slot].stored.spilled = true;
-      } else {
-        drop(entry.slot);
+        continue;
       }
+      if (is_in_use(entry.slot)) {
+        take_back_read(entry.slot);
+      }
+      drop(entry.slot);
     }
     for (const SlotId id : std::exchange(in_use_, {})) {
-      enqueue(id, 0);
+      if (states_[id].available && !states_[id].stored.spilled) {
+        enqueue(id, 0);  // With this read behind it, it is worth less.
+      }
     }
   }
 
@@ -130,12 +146,15 @@ class Retainer::Search {
 
   Appraisal appraise(SlotId id) {
     find_uses(id);
+    if (is_in_use(id)) {
+      uses_.insert(uses_.begin(), now_);
+    }
     if (uses_.empty()) {
       return {};
     }
     const Slot& slot = program_.slots[id];
     const Stored& stored = states_[id].stored;
-    const double recompute = recompute_cost(slot.op);
+    const double recompute = recompute_cost(slot.op, [](SlotId) {});
     const double write = stored.last > stored.first ? 0 : store_cost(slot, false);
     const auto kept = [&](double uses) { return write + uses * load_cost(slot, false); };
     const auto spilled = [&](double uses) {
@@ -146,7 +165,7 @@ class Retainer::Search {
     for (const int32_t sweep : uses_) {
       ++uses;
       const double lost = may_spill_ ? std::min(uses * recompute, spilled(uses)) : uses * recompute;
-      const double held = static_cast<double>(slot.bytes + 1) * (sweep - now_);
+      const double held = static_cast<double>(slot.bytes + 1) * (sweep - now_ + 1);
       appraisal.worth = std::max(appraisal.worth, (lost - kept(uses)) / held);
     }
     appraisal.better_spilled = may_spill_ && spilled(uses) < uses * recompute;
@@ -182,7 +201,9 @@ class Retainer::Search {
     uses_.erase(std::unique(uses_.begin(), uses_.end()), uses_.end());
   }
 
-  double recompute_cost(OpId id) {
+  /// Calls `read(slot)` for each available slot that the recomputation starts from.
+  template <class Read>
+  double recompute_cost(OpId id, Read read) {
     ++visit_;
     double cost = 0;
     stack_.assign(1, id);
@@ -192,7 +213,9 @@ class Retainer::Search {
       cost += retainer_.costs_[next].work;
       for (const SlotId input : program_.ops[next].inputs) {
         const Slot& slot = program_.slots[input];
-        if (slot.split && !states_[input].available && visit(slot.op)) {
+        if (states_[input].available) {
+          read(input);
+        } else if (slot.split && visit(slot.op)) {
           stack_.push_back(slot.op);
         }
       }
@@ -206,6 +229,7 @@ class Retainer::Search {
   bool may_spill_;
   int32_t now_ = 0;
   int64_t bytes_ = 0;
+  double work_ = 0;
   std::vector<State> states_;
   std::priority_queue<Entry> queue_;
   std::vector<SlotId> in_use_;

@@ -29,6 +29,7 @@ void discard(char* data, size_t bytes) {
 char* Arena::allocate(size_t bytes) {
   auto best = holes_by_size_.lower_bound({bytes, nullptr});
   if (best == holes_by_size_.end()) {
+    unmap_idle_regions();  // None of them is large enough.
     if (!reserve(std::max(bytes, region_)) && !reserve(bytes)) {
       return nullptr;
     }
@@ -39,11 +40,11 @@ char* Arena::allocate(size_t bytes) {
   if (size > bytes) {
     add_hole(data + bytes, size - bytes);
   }
-  auto& [start, resident] = *std::prev(regions_.upper_bound(data));
+  auto& [start, region] = *std::prev(regions_.upper_bound(data));
   const auto offset = static_cast<size_t>(data - start);
   for (size_t chunk = offset / chunk_; chunk * chunk_ < offset + bytes; ++chunk) {
-    resident_ += resident[chunk] ? 0 : static_cast<int64_t>(chunk_);
-    resident[chunk] = true;
+    resident_ += region.resident[chunk] ? 0 : static_cast<int64_t>(chunk_);
+    region.resident[chunk] = true;
   }
   used_ += static_cast<int64_t>(bytes);
   return data;
@@ -68,32 +69,48 @@ void Arena::free(char* data, size_t bytes) {
 
 void Arena::release(int64_t keep) {
   for (auto hole = holes_.rbegin(); hole != holes_.rend() && idle_bytes() > keep; ++hole) {
-    auto& [start, resident] = *std::prev(regions_.upper_bound(hole->first));
+    auto& [start, region] = *std::prev(regions_.upper_bound(hole->first));
     const auto offset = static_cast<size_t>(hole->first - start);
     const size_t first = (offset + chunk_ - 1) / chunk_;
     for (size_t end = (offset + hole->second) / chunk_; end > first && idle_bytes() > keep; --end) {
-      if (resident[end - 1]) {
+      if (region.resident[end - 1]) {
         discard(start + (end - 1) * chunk_, chunk_);
-        resident[end - 1] = false;
+        region.resident[end - 1] = false;
         resident_ -= static_cast<int64_t>(chunk_);
       }
     }
   }
 }
 
+void Arena::unmap_idle_regions() {
+  std::erase_if(regions_, [&](const auto& entry) {
+    const auto& [start, region] = entry;
+    const size_t bytes = region.resident.size() * chunk_;
+    if (!holes_by_size_.contains({bytes, start})) {
+      return false;
+    }
+    remove_hole(start, bytes);
+    resident_ -= std::count(region.resident.begin(), region.resident.end(), true) *
+                 static_cast<int64_t>(chunk_);
+    munmap(region.mapping, bytes + 2 * chunk_);
+    return true;
+  });
+}
+
 bool Arena::reserve(size_t bytes) {
   bytes = (bytes + chunk_ - 1) / chunk_ * chunk_;
   // The spare chunks align the region, and keep its holes from merging with another region's.
   size_t space = bytes + 2 * chunk_;
-  void* start = map(nullptr, space);
-  if (start == nullptr) {
+  char* mapping = map(nullptr, space);
+  if (mapping == nullptr) {
     return false;
   }
+  void* start = mapping;
   std::align(chunk_, bytes, start, space);
 #ifdef MADV_HUGEPAGE
   madvise(start, bytes, chunk_ >= kHugePage ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
-  regions_.emplace(static_cast<char*>(start), std::vector<bool>(bytes / chunk_));
+  regions_.emplace(static_cast<char*>(start), Region{mapping, std::vector<bool>(bytes / chunk_)});
   add_hole(static_cast<char*>(start), bytes);
   return true;
 }

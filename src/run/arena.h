@@ -25,16 +25,24 @@ class Arena {
   /// Hands back idle chunks, highest first, until no more than `keep` idle bytes remain or no
   /// chunk is wholly idle.
   void release(int64_t keep);
+  /// Hands back the address space of the regions that are wholly idle.
+  void unmap_idle_regions();
 
  private:
+  struct Region {
+    char* mapping;
+    /// For each chunk.
+    std::vector<bool> resident;
+  };
+
   bool reserve(size_t bytes);
   void add_hole(char* data, size_t bytes);
   void remove_hole(char* data, size_t bytes);
 
   size_t chunk_;
   size_t region_;
-  /// For each region, by its start, which of its chunks are resident.
-  std::map<char*, std::vector<bool>> regions_;
+  /// By their aligned starts.
+  std::map<char*, Region> regions_;
   std::map<char*, size_t> holes_;
   std::set<std::pair<size_t, char*>> holes_by_size_;
   int64_t resident_ = 0;

@@ -66,7 +66,7 @@ class Pool final : public c10::Allocator {
     ledger.used += static_cast<int64_t>(size);
     ledger.peak = std::max<int64_t>(ledger.peak, needed);
     if (idle_bytes() > idle - static_cast<int64_t>(size)) {  // It touched new pages.
-      release_locked(std::max<int64_t>(ledger.limit - needed, 0), kSlack);
+      release_locked(std::max<int64_t>(ledger.limit - needed, 0));
     }
     return {data, data, free, at::kCPU};
   }
@@ -78,9 +78,17 @@ class Pool final : public c10::Allocator {
     default_copy_data(to, from, bytes);
   }
 
-  void release(int64_t keep, int64_t slack) {
+  void release(int64_t keep) {
     const std::lock_guard lock(mutex_);
-    release_locked(keep, slack);
+    release_locked(keep);
+  }
+
+  void empty() {
+    const std::lock_guard lock(mutex_);
+    for (Arena* arena : {&small_, &large_}) {
+      arena->unmap_idle_regions();
+      arena->release(0);
+    }
   }
 
   int64_t idle() {
@@ -120,10 +128,10 @@ class Pool final : public c10::Allocator {
   Arena& arena_for(size_t size) { return size < kLarge ? small_ : large_; }
   int64_t idle_bytes() const { return small_.idle_bytes() + large_.idle_bytes(); }
 
-  void release_locked(int64_t keep, int64_t slack) {
-    if (idle_bytes() - slack > keep) {
-      large_.release(keep + slack - small_.idle_bytes());
-      small_.release(keep + slack - large_.idle_bytes());
+  void release_locked(int64_t keep) {
+    if (idle_bytes() - kSlack > keep) {
+      large_.release(keep + kSlack - small_.idle_bytes());
+      small_.release(keep + kSlack - large_.idle_bytes());
     }
   }
 
@@ -152,7 +160,7 @@ class HostMemory final : public Memory {
 
   void set_limit(int64_t bytes) override {
     if (ledger_->limit.exchange(bytes) == INT64_MAX) {
-      Pool::get().release(bytes, kSlack);  // What earlier blocks left counts against this one.
+      Pool::get().release(bytes);  // What earlier blocks left counts against this one.
     }
   }
 
@@ -185,6 +193,6 @@ class HostMemory final : public Memory {
 
 std::unique_ptr<Memory> host_memory() { return std::make_unique<HostMemory>(); }
 
-void release_host_pool() { Pool::get().release(0, 0); }
+void release_host_pool() { Pool::get().empty(); }
 
 }  // namespace wholebatch::run

@@ -1,1 +1,33 @@
-int main() { return 0; }
+#include <iostream>
+#include <utility>
+#include <vector>
+
+#include "testing.h"
+
+namespace {
+
+auto& tests() {
+  static std::vector<std::pair<const char*, void (*)()>> all;
+  return all;
+}
+
+}  // namespace
+
+bool wholebatch::testing::add_test(const char* name, void (*test)()) noexcept {
+  tests().emplace_back(name, test);
+  return true;
+}
+
+int main() {
+  size_t failed = 0;
+  for (const auto& [name, test] : tests()) {
+    try {
+      test();
+    } catch (const std::exception& error) {
+      std::cout << "FAILED " << name << ": " << error.what() << "\n";
+      ++failed;
+    }
+  }
+  std::cout << "planner: " << tests().size() - failed << " passed, " << failed << " failed\n";
+  return failed == 0 ? 0 : 1;
+}

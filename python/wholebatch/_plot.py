@@ -1,0 +1,59 @@
+"""The picture of a report."""
+
+import itertools
+import os
+from dataclasses import dataclass
+
+_MIB = 1 << 20
+_MOST_LABELS = 20
+
+
+@dataclass(frozen=True)
+class Phase:
+    cost: float
+    held_bytes: int
+    peak_bytes: int
+    is_sweep: bool
+
+
+def draw(
+    path: str | os.PathLike[str], phases: list[Phase], budget_bytes: int, peak_bytes: int | None
+) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ImportError(
+            "wholebatch: plotting needs matplotlib. pip install matplotlib"
+        ) from error
+
+    # A phase that takes no time to speak of can still hold the peak, so each gets some width.
+    least = (sum(phase.cost for phase in phases) or 1) / (10 * max(len(phases), 10))
+    widths = [phase.cost + least for phase in phases]
+    edges = [100 * end / (sum(widths) or 1) for end in itertools.accumulate(widths, initial=0.0)]
+    peaks = [phase.peak_bytes / _MIB for phase in phases]
+    held = [phase.held_bytes / _MIB for phase in phases]
+
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.subplots()
+    if phases:
+        axes.stairs(peaks, edges, fill=True, color="#9ecae1", label="work in progress")
+        axes.stairs(held, edges, fill=True, color="#3182bd", label="whole and kept values")
+    sweeps = [edges[i : i + 2] for i, phase in enumerate(phases) if phase.is_sweep]
+    for number, (start, end) in enumerate(sweeps, 1):
+        axes.axvline(start, color="black", linewidth=0.4)
+        if end - start > 100 / (2 * _MOST_LABELS):
+            axes.text(
+                (start + end) / 2,
+                1.01,
+                str(number),
+                ha="center",
+                transform=axes.get_xaxis_transform(),
+            )
+    axes.axhline(budget_bytes / _MIB, color="#d62728", label="budget")
+    if peak_bytes is not None:
+        axes.axhline(peak_bytes / _MIB, color="black", linestyle=":", label="measured peak")
+    axes.set_title("sweeps" if sweeps else "the batch fits", fontsize="medium", pad=16)
+    axes.set(xlabel="% of the step, by the cost model", ylabel="MiB, as planned", xlim=(0, 100))
+    axes.set_ylim(bottom=0)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,160 @@
+"""Keeping, recomputing and spilling, as a user sees them."""
+
+import copy
+import errno
+import os
+import re
+import resource
+import subprocess
+import sys
+import textwrap
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import wholebatch as wb
+
+MIB = 1 << 20
+quiet_about_cost = pytest.mark.filterwarnings("ignore:.*times the plain one")
+
+
+def normalised(depth, width=128):
+    layers = [(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Tanh()) for _ in range(depth)]
+    return nn.Sequential(*(module for layer in layers for module in layer)).double()
+
+
+def step(model, x):
+    model(wb.split(x)).sum(-1).square().mean().backward()
+
+
+def assert_same_state(actual, expected):
+    torch.testing.assert_close(
+        (actual.state_dict(), [p.grad for p in actual.parameters()]),
+        (expected.state_dict(), [p.grad for p in expected.parameters()]),
+        rtol=1e-9,
+        atol=1e-11,
+    )
+
+
+@quiet_about_cost
+def test_every_budget_is_exact_and_more_of_it_recomputes_less():
+    start, x = normalised(8), torch.randn(1024, 128, dtype=torch.float64)
+    expected = copy.deepcopy(start)
+    step(expected, x)
+    ratios = []
+    for mebibytes in (2, 5, 10, 64):
+        model = copy.deepcopy(start)
+        with wb.budget(mebibytes * MIB) as run:
+            step(model, x)
+        assert run.report.peak_bytes <= mebibytes * MIB
+        assert_same_state(model, expected)
+        ratios.append(run.report.recompute_ratio)
+    assert ratios == sorted(ratios, reverse=True)
+    assert ratios[0] > 3
+    assert ratios[-1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_spilling_replaces_recomputing_and_leaves_no_file(dim, tmp_path):
+    class Normalise(nn.Module):
+        def forward(self, x):
+            return x - x.mean((0, 1))
+
+    layers = [module for _ in range(8) for module in (nn.Linear(128, 128), Normalise(), nn.Tanh())]
+    model = nn.Sequential(*layers).double()
+    x = torch.randn((512, 3, 128) if dim == 0 else (3, 512, 128), dtype=torch.float64)
+    expected, descriptors = copy.deepcopy(model), len(os.listdir("/dev/fd"))
+    expected(x).square().mean().backward()
+    with wb.budget(2 * MIB, spill=tmp_path) as run:
+        model(wb.split(x, dim)).square().mean().backward()
+    assert_same_state(model, expected)
+    assert run.report.spilled_bytes > run.report.budget_bytes >= run.report.peak_bytes
+    assert run.report.recompute_ratio < 2
+    assert not list(tmp_path.iterdir())
+    assert len(os.listdir("/dev/fd")) == descriptors
+
+
+def test_a_full_disk_is_an_error_that_undoes_the_step(tmp_path):
+    model, x = normalised(8), torch.randn(2048, 128, dtype=torch.float64)
+    untouched = copy.deepcopy(model)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3 * MIB, limits[1]))
+    try:
+        with (
+            pytest.raises(OSError, match="another spill= folder") as raised,
+            wb.budget(2 * MIB, spill=tmp_path),
+        ):
+            step(model, x)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert raised.value.errno == errno.EFBIG
+    assert str(tmp_path) in str(raised.value)
+    assert not list(tmp_path.iterdir())
+    assert_same_state(model, untouched)
+
+
+def test_spilling_to_the_host_needs_a_gpu(device):
+    model = normalised(8).to(device)
+    x, expected = torch.randn(4096, 128, dtype=torch.float64, device=device), copy.deepcopy(model)
+    if x.is_cpu:
+        with pytest.raises(ValueError, match="Name a folder"), wb.budget(spill="host"):
+            step(model, x)
+    else:
+        step(expected, x)
+        with wb.budget(4 * MIB, spill="host") as run:
+            step(model, x)
+        assert run.report.spilled_bytes > 0
+    assert_same_state(model, expected)
+
+
+def test_a_costly_plan_warns_once_and_its_advice_holds(tmp_path):
+    model, x = normalised(12), torch.randn(1024, 128, dtype=torch.float64)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            model.zero_grad()
+            with wb.budget("2500KiB"):
+                step(model, x)
+    (warning,) = caught
+    assert warning.filename == __file__
+    assert "spill=" in str(warning.message)
+    advised = re.search(r"A budget of ([\d.]+ \w+)", str(warning.message))[1]
+    for options in ({"memory": advised}, {"memory": "2500KiB", "spill": tmp_path}):
+        assert wb.plan(lambda x: step(model, x), x, **options).recompute_ratio <= 3
+
+
+def test_ten_mini_batches_are_never_held_at_once():
+    model = nn.Sequential(nn.Linear(16, 512), nn.Tanh(), nn.Linear(512, 4))
+
+    def peak(count):
+        batches = [(torch.randn(256, 16), torch.randint(4, (256,))) for _ in range(count)]
+        model.zero_grad()
+        with wb.budget(micro_batch=128) as run:
+            sum(F.cross_entropy(model(x), y) for x, y in map(wb.split, batches)).backward()
+        return run.report.peak_bytes - run.report.graph_bytes
+
+    assert peak(10) < 1.1 * peak(1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_running_out_of_memory_is_retried_with_smaller_micro_batches():
+    # The budget allows the whole batch, and the operating system does not.
+    program = """
+        import resource, torch, wholebatch as wb
+        torch.set_num_threads(1)
+        model, x = torch.nn.Linear(4, 2048), torch.randn(40_000, 4)
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + (300 << 20),) * 2)
+        with wb.budget("1GiB") as run:
+            model(wb.split(x)).tanh().square().sum().backward()
+        actual, model.weight.grad = model.weight.grad, None
+        wb.empty_cache()
+        for piece in x.chunk(400):
+            model(piece).tanh().square().sum().backward()
+        assert run.report.unsplit_bytes < 1 << 30 and run.report.sweeps[0].micro_batch < 20_000
+        assert (actual - model.weight.grad).norm() < 1e-4 * actual.norm()
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
