@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -55,6 +56,10 @@ struct Kernel : plan::Signature {
   std::optional<c10::OperatorHandle> op_in_place;
   Accumulate accumulate = nullptr;
   bool grad_mode = false;
+  /// It reads operands through their strides. Others get each dense operand as a dense micro-batch.
+  bool takes_any_strides = false;
+  /// For a user's operator. Once this has expired, `op` dangles.
+  std::optional<std::weak_ptr<const void>> definition;
 
   /// The call's arguments and returns, less their tensors.
   Stack arguments;

@@ -66,7 +66,11 @@ Stack run_meta(const Kernel& kernel, const rules::Call& call, const OperatorInfo
   }
   const KernelScope scope;
   const at::AutoGradMode grad_mode(kernel.grad_mode);
-  call.op().callBoxed(stack);
+  if (info.entry->meta) {
+    stack = info.entry->meta({call.op(), stack});
+  } else {
+    call.op().callBoxed(stack);
+  }
   if (info.entry->fix_returns) {
     info.entry->fix_returns(call, device, stack);
   }
@@ -120,9 +124,16 @@ std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const Operat
   kernel->op = call.op();
   kernel->grad_mode = at::GradMode::is_enabled();
   kernel->counters = std::move(counters);
+  if (info.custom) {
+    kernel->definition = info.custom->definition;
+  }
   take_arguments(*kernel, call, info);
   const at::Device device = result_device(call, *kernel);
-  if (device.is_meta() || call.flag("pin_memory") ||
+  const bool leaves_data = device.is_meta() && !kernel->operand_types.empty() &&
+                           std::ranges::none_of(kernel->operand_types, [](const TensorType& type) {
+                             return type.element.device.is_meta();
+                           });
+  if (leaves_data || call.flag("pin_memory") ||
       !take_returns(*kernel, call.op().schema(), run_meta(*kernel, call, info, device), device)) {
     return nullptr;
   }

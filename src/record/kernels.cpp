@@ -154,12 +154,25 @@ KernelPtr builtin(const char* name, std::initializer_list<const TensorType*> typ
   });
 }
 
+/// A user's fake kernel can be replaced at any time, so it is asked at every call. While its answer
+/// stays the same, so does the kernel, and plans are found again.
+KernelPtr shared_twin(Key key, const KernelPtr& kernel) {
+  if (!kernel) {
+    return nullptr;
+  }
+  for (size_t result = 0; result < kernel->results.size(); ++result) {
+    key.add(kernel->return_positions[result].index);
+    key.add(kernel->result_type(result));
+  }
+  return Cache::get().find_or(key, [&] { return kernel; });
+}
+
 }  // namespace
 
 KernelPtr call_kernel(const rules::Call& call, const OperatorInfo& info,
                       std::vector<int32_t> counters) {
-  Key key("call");
-  key.add(std::bit_cast<intptr_t>(&info));
+  Key key(info.custom ? "custom" : "call");
+  key.add(info.custom ? info.custom->id : std::bit_cast<intptr_t>(&info));
   key.add(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 1 |
           (at::GradMode::is_enabled() ? 1 : 0));
   key.add(std::vector<int64_t>(counters.begin(), counters.end()));
@@ -172,7 +185,8 @@ KernelPtr call_kernel(const rules::Call& call, const OperatorInfo& info,
       return nullptr;
     }
   }
-  return Cache::get().find_or(key, [&] { return infer_kernel(call, info, std::move(counters)); });
+  const auto infer = [&] { return infer_kernel(call, info, counters); };
+  return info.custom ? shared_twin(std::move(key), infer()) : Cache::get().find_or(key, infer);
 }
 
 KernelPtr input_kernel(TensorType type) {

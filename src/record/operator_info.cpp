@@ -10,16 +10,6 @@ namespace {
 
 using Role = OperatorInfo::Role;
 
-bool is_known(const c10::OperatorHandle& op) {
-  const std::string& name = op.operator_name().name;
-  return name.starts_with("aten::") || name.starts_with("wholebatch::");
-}
-
-bool holds_tensors(const c10::TypePtr& type) {
-  return type->kind() == c10::TypeKind::TensorType ||
-         std::ranges::any_of(type->containedTypes(), holds_tensors);
-}
-
 Role role_of(const c10::OperatorHandle& op, const rules::Entry& entry) {
   static const std::unordered_set<std::string> kUnannotatedViews{
       "aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes", "aten::lift"};
@@ -33,8 +23,8 @@ Role role_of(const c10::OperatorHandle& op, const rules::Entry& entry) {
   if (is_composite(op) && !(entry.describe && op.operator_name().name.ends_with("_backward"))) {
     return Role::Composite;
   }
-  if (!is_known(op)) {
-    return Role::Foreign;
+  if (!rules::is_builtin(op)) {
+    return entry.describe ? Role::Compute : Role::Foreign;
   }
   if (kQueries.contains(schema.name())) {
     return Role::Query;
@@ -50,16 +40,22 @@ Role role_of(const c10::OperatorHandle& op, const rules::Entry& entry) {
     return Role::Out;
   }
   const bool returns_numbers = !returns.empty() && std::ranges::none_of(returns, [](const auto& r) {
-    return holds_tensors(r.type());
+    return rules::holds_tensors(r.type());
   });
-  return returns_numbers || !entry.hidden_writes.empty() ? Role::Read : Role::Compute;
+  const bool is_read = returns_numbers || entry.runs_at_once || !entry.hidden_writes.empty();
+  return is_read ? Role::Read : Role::Compute;
 }
 
 std::shared_ptr<const OperatorInfo> describe(const c10::OperatorHandle& op) {
   static const rules::Entry kNothing;
   auto info = std::make_shared<OperatorInfo>();
   info->name = op.operator_name().name;
-  info->entry = is_known(op) ? &rules::entry_for(op) : &kNothing;
+  if (rules::is_builtin(op)) {
+    info->entry = &rules::table().find(op);
+  } else {
+    info->custom = rules::custom_rule(op);
+    info->entry = info->custom ? &info->custom->entry : &kNothing;
+  }
   info->role = role_of(op, *info->entry);
   info->is_seeded = op.hasTag(at::Tag::nondeterministic_seeded);
   info->is_dynamic = op.hasTag(at::Tag::dynamic_output_shape);
@@ -88,7 +84,7 @@ bool OperatorInfo::draws(const rules::Call& call) const {
 }
 
 std::shared_ptr<const OperatorInfo> operator_info(const c10::OperatorHandle& op) {
-  if (!is_known(op)) {
+  if (!rules::is_builtin(op)) {
     return describe(op);
   }
   static std::mutex mutex;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "aten/kernel.h"
-#include "rules/table.h"
+#include "rules/custom.h"
 
 namespace wholebatch::record {
 
@@ -19,12 +19,14 @@ struct OperatorInfo {
     Metadata,   ///< Changes a tensor's shape or storage in place.
     Out,        ///< The `out=` form of `functional`.
     Read,       ///< Must see data now: it returns a number, or writes more than it admits.
-    Foreign,    ///< From outside ATen, so it may do anything. It runs once, at once.
+    Foreign,  ///< From outside ATen and with no rule, so it may do anything. It runs once, at once.
   };
 
   Role role = Role::Compute;
   std::string name;
   const rules::Entry* entry = nullptr;
+  /// What holds `entry`, if that is a user's.
+  std::shared_ptr<const rules::CustomRule> custom;
   std::optional<c10::OperatorHandle> functional;
   /// For each argument, whether the operator writes to it.
   std::vector<bool> writes;

@@ -2,6 +2,7 @@
 
 #include <numeric>
 #include <set>
+#include <utility>
 
 namespace wholebatch::rules {
 namespace {
@@ -9,18 +10,7 @@ namespace {
 /// The labels of `.` count up from here, starting with its last dimension.
 constexpr Builder::Label kFirstShared = 1000;
 
-std::string_view take_word(std::string_view& text) {
-  const size_t end = std::min(text.find(' '), text.size());
-  const std::string_view word = text.substr(0, end);
-  text.remove_prefix(std::min(end + 1, text.size()));
-  return word;
-}
-
-bool take_prefix(std::string_view& word, char prefix) {
-  const bool found = word.starts_with(prefix);
-  word.remove_prefix(found ? 1 : 0);
-  return found;
-}
+bool is_absent(const plan::Geometry& geometry) { return geometry.sizes == plan::Shape{0}; }
 
 }  // namespace
 
@@ -42,15 +32,17 @@ std::vector<int32_t> Builder::operands(std::string_view name) const {
   return found;
 }
 
-int32_t Builder::returned(size_t index) const {
+std::vector<int32_t> Builder::returned(size_t index) const {
   if (op().schema().returns().at(index).alias_info() != nullptr) {
-    return static_cast<int32_t>(index);  // An in-place operator returns what it wrote.
+    return {static_cast<int32_t>(index)};  // An in-place operator returns what it wrote.
   }
-  const auto& positions = kernel_->return_positions;
-  const auto found = std::ranges::find(positions, static_cast<int32_t>(index), &Position::index);
-  return found == positions.end()
-             ? -1
-             : static_cast<int32_t>(std::ssize(kernel_->written) + (found - positions.begin()));
+  std::vector<int32_t> found;
+  for (int32_t i = 0; i < std::ssize(kernel_->return_positions); ++i) {
+    if (std::cmp_equal(kernel_->return_positions[i].index, index)) {
+      found.push_back(static_cast<int32_t>(kernel_->written.size()) + i);
+    }
+  }
+  return found;
 }
 
 const plan::Geometry& Builder::operand_geometry(int32_t operand) const {
@@ -79,32 +71,33 @@ Builder::Labels Builder::parse_dims(std::string_view dims, int rank, bool broadc
   return labels;
 }
 
-void Builder::pattern(std::string_view text) {
-  for (std::string_view word = take_word(text); word != "->"; word = take_word(text)) {
-    const bool broadcasts = take_prefix(word, '~');
-    const size_t colon = word.find(':');
-    TORCH_INTERNAL_ASSERT(colon != std::string_view::npos, "wholebatch: bad pattern at ", word);
-    for (const int32_t operand : operands(word.substr(0, colon))) {
+void Builder::pattern(const Pattern& pattern) {
+  for (const auto& [name, dims, broadcasts] : pattern.operands) {
+    for (const int32_t operand : operands(name)) {
       const int rank = operand_geometry(operand).rank();
-      label_operand(operand, parse_dims(word.substr(colon + 1), rank, broadcasts), broadcasts);
+      label_operand(operand, parse_dims(dims, rank, broadcasts), broadcasts);
     }
   }
-  for (size_t index = 0; !text.empty(); ++index) {
-    std::string_view word = take_word(text);
-    const bool summed = take_prefix(word, '+');
-    if (const int32_t result = returned(index); result >= 0) {
-      label_result(result, parse_dims(word, result_geometry(result).rank(), false),
+  for (size_t index = 0; const auto& [dims, summed] : pattern.results) {
+    for (const int32_t result : returned(index++)) {
+      label_result(result, parse_dims(dims, result_geometry(result).rank(), false),
                    summed ? plan::Combiner::Sum : plan::Combiner::None);
     }
   }
 }
 
 void Builder::label_operand(int32_t operand, Labels labels, bool broadcasts) {
-  mismatched_ |= std::ssize(labels) != operand_geometry(operand).rank();
-  operands_[operand] = {std::move(labels), broadcasts};
+  if (!is_absent(operand_geometry(operand))) {
+    mismatched_ |= std::ssize(labels) != operand_geometry(operand).rank();
+    operands_[operand] = {std::move(labels), broadcasts};
+  }
 }
 
 void Builder::label_result(int32_t result, Labels labels, plan::Combiner combiner) {
+  if (is_absent(result_geometry(result))) {
+    kernel_->rule.combiners[result] = plan::Combiner::Sum;
+    return;
+  }
   mismatched_ |= std::ssize(labels) != result_geometry(result).rank();
   results_[result] = {std::move(labels), false};
   kernel_->rule.combiners[result] = combiner;
@@ -117,6 +110,7 @@ void Builder::add_factor(plan::Factor factor) {
 }
 
 void Builder::pointwise() {
+  kernel_->takes_any_strides = true;
   for (int32_t i = 0; i < std::ssize(operands_); ++i) {
     label_operand(i, parse_dims(".", operand_geometry(i).rank(), true), true);
   }

@@ -1,25 +1,15 @@
 #pragma once
 
-// How a rule is written. Dimensions that carry the same label form a factor:
+// How a rule is written: by a pattern (see pattern.h), or by the labels that a pattern stands for.
 //
 //   builder.pattern("self:mk mat2:kn -> +mn");
-//
-// In a pattern, operands go by their names in the schema and results by their order.
-//
-//   a-z  a label                 _  one dimension that stays whole
-//   .    any number of labelled dimensions, aligned from the right between tensors
-//   *    any number of dimensions that stay whole
-//   ~    before an operand's name: it broadcasts
-//   +    before a result: it is summed over the labels that it lacks
-//
-// An operand that is not named stays whole. A label forms no factor if its sizes disagree, or if a
-// result lacks it and has no combiner. So a rule that is too hopeful costs a split, not a result.
 
 #include <string_view>
 #include <vector>
 
 #include "aten/kernel.h"
 #include "rules/call.h"
+#include "rules/pattern.h"
 
 namespace wholebatch::rules {
 
@@ -36,12 +26,14 @@ class Builder : public Call {
   /// The operands behind an argument: none, one, or the members of a list.
   std::vector<int32_t> operands(std::string_view name) const;
   int32_t operand(std::string_view name) const { return operands(name).at(0); }
-  /// The result behind the schema's `index`th return, or -1 if that is undefined.
-  int32_t returned(size_t index) const;
+  /// The results behind the schema's `index`th return, likewise.
+  std::vector<int32_t> returned(size_t index) const;
   const plan::Geometry& operand_geometry(int32_t operand) const;
   const plan::Geometry& result_geometry(int32_t result) const;
 
-  void pattern(std::string_view text);
+  void pattern(const Pattern& pattern);
+  void pattern(std::string_view text) { pattern(Pattern::parse(text)); }
+  /// A tensor of the shape [0] stands for one that is absent, and takes no labels.
   void label_operand(int32_t operand, Labels labels, bool broadcasts = false);
   void label_result(int32_t result, Labels labels, plan::Combiner combiner = plan::Combiner::None);
   /// Adds a factor that labels cannot express. Its places are taken on trust.

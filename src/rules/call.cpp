@@ -49,8 +49,21 @@ std::optional<c10::OperatorHandle> find_overload(const c10::OperatorHandle& op, 
 
 }  // namespace
 
-int32_t Call::index(std::string_view name) const {
-  return op_->schema().argumentIndexWithName(name).value_or(-1);
+int32_t argument_index(const c10::FunctionSchema& schema, std::string_view name) {
+  if (name.size() == 1 && name[0] >= '0' && name[0] <= '9') {
+    return name[0] - '0' < std::ssize(schema.arguments()) ? name[0] - '0' : -1;
+  }
+  return schema.argumentIndexWithName(name).value_or(-1);
+}
+
+bool holds_tensors(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::TensorType ||
+         std::ranges::any_of(type->containedTypes(), holds_tensors);
+}
+
+bool is_builtin(const c10::OperatorHandle& op) {
+  const std::string& name = op.operator_name().name;
+  return name.starts_with("aten::") || name.starts_with("wholebatch::");
 }
 
 bool Call::has(std::string_view name) const {

@@ -8,6 +8,15 @@
 
 namespace wholebatch::rules {
 
+/// The place of the argument with this name, or with this number, such as "0". Otherwise -1.
+int32_t argument_index(const c10::FunctionSchema& schema, std::string_view name);
+
+/// Whether the type is a tensor, an optional one, or a list of those.
+bool holds_tensors(const c10::TypePtr& type);
+
+/// Whether the operator is ATen's or the engine's. Those are never unregistered.
+bool is_builtin(const c10::OperatorHandle& op);
+
 /// One call of an operator, with its arguments by their names in the schema.
 class Call {
  public:
@@ -17,7 +26,7 @@ class Call {
   const Stack& arguments() const { return *arguments_; }
 
   /// The argument's place in the stack, or -1 if the schema has none of this name.
-  int32_t index(std::string_view name) const;
+  int32_t index(std::string_view name) const { return argument_index(op_->schema(), name); }
   /// Whether the argument exists and is not None or an undefined tensor.
   bool has(std::string_view name) const;
   const c10::IValue& operator[](std::string_view name) const;

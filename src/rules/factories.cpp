@@ -44,6 +44,7 @@ void add_factories(Table& table) {
   add({"zeros_like", "zero"}, 0, true);
   add({"ones_like"}, 1, true);
   table.rule({"fill_.Tensor"}, fill_from_tensor);
+  table.lower({"fill.Tensor"}, decompose);
 }
 
 }  // namespace wholebatch::rules

@@ -49,7 +49,9 @@ std::optional<Indexed> label_indices(Builder& builder) {
     const auto counting = std::ranges::find(sizes, self.sizes[dim]);
     if (std::ranges::find(kernel.counters, index) != kernel.counters.end() &&
         counting != sizes.end()) {
-      labels.self[dim] = own[counting - sizes.begin()];
+      // In x[arange(B), arange(B)], the second is an index like any other.
+      const Builder::Label label = own[counting - sizes.begin()];
+      labels.self[dim] = std::ranges::count(labels.self, label) == 0 ? label : Builder::kWhole;
     }
   }
   for (int dim = 0; dim < self.rank(); ++dim) {
@@ -131,10 +133,16 @@ Indexed along_index(const Builder& builder) {
   return labels;
 }
 
+/// A vector of indices may also be a single one, with no dimension.
+void label_index_vector(Builder& builder) {
+  const int32_t index = builder.operand("index");
+  builder.label_operand(index, Labels(builder.operand_geometry(index).rank(), kFirstIndexLabel));
+}
+
 void index_select(Builder& builder) {
   const Indexed labels = along_index(builder);
   builder.label_operand(builder.operand("self"), labels.self);
-  builder.label_operand(builder.operand("index"), {kFirstIndexLabel});
+  label_index_vector(builder);
   builder.label_result(0, labels.taken);
   builder.copies_to_contiguous();
 }
@@ -151,14 +159,33 @@ Describe put(const char* source, bool index_is_vector, Combiner combiner) {
   return [=](Builder& builder) {
     const Indexed labels = along_index(builder);
     builder.label_operand(builder.operand("self"), labels.self);
-    builder.label_operand(builder.operand("index"),
-                          index_is_vector ? Labels{kFirstIndexLabel} : labels.taken);
+    if (index_is_vector) {
+      label_index_vector(builder);
+    } else {
+      builder.label_operand(builder.operand("index"), labels.taken);
+    }
     if (builder.index(source) >= 0) {
       builder.label_operand(builder.operand(source), labels.taken);
     }
     builder.label_result(0, labels.self, combiner);
     builder.kernel().addend = builder.operand("self");
   };
+}
+
+/// Index and source are matched in flat order, so only equal shapes pair their dimensions.
+void put_flat(Builder& builder) {
+  if (builder.flag("accumulate") &&
+      builder.tensor("index").sizes() == builder.tensor("source").sizes()) {
+    builder.pattern("index:. source:. -> +*");
+    builder.kernel().addend = builder.operand("self");
+  }
+}
+
+void searchsorted(Builder& builder) {
+  builder.pattern(builder.tensor("sorted_sequence").dim() == 1
+                      ? "self:. -> ."
+                      : "sorted_sequence:._ sorter:._ self:.v -> .v");
+  builder.copies_to_contiguous();
 }
 
 void add_embedding_rows(const at::Tensor& total, const Stack& arguments) {
@@ -193,8 +220,13 @@ void add_indexing(Table& table) {
   table.rule({"gather"}, gather);
   table.rule({"scatter", "scatter_reduce"}, put("src", false, Combiner::None));
   table.rule({"scatter_add"}, put("src", false, Combiner::Sum));
-  table.rule({"index_copy", "index_fill"}, put("source", true, Combiner::None));
+  table.rule({"index_copy", "index_fill", "index_reduce"}, put("source", true, Combiner::None));
   table.rule({"index_add"}, put("source", true, Combiner::Sum));
+  table.rule({"take"}, "index:. -> .");
+  table.rule({"put"}, put_flat);
+  table.rule({"searchsorted"}, searchsorted);
+  table.rule({"bucketize", "isin"}, "0:. -> .");
+  table.lower({"_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"}, decompose);
   table.rule({"embedding"}, "indices:. -> ._");
   table.rule({"embedding_dense_backward"}, embedding_backward);
 }

@@ -21,13 +21,13 @@ Tensor wide_sum(const Tensor& terms) { return terms.sum(at::toOpMathType(terms.s
 /// Counted from the labels alone, so that the backward pass need not wait for the forward one.
 Tensor total_weight(const Call& call) {
   const Tensor self = call.tensor("self");
-  const Tensor target = call.tensor("target");
+  const Tensor target = call.tensor("target").to(at::kLong);
   const Tensor ignored = target.eq(call.integer("ignore_index"));
   if (!call.has("weight")) {
     return ignored.logical_not().sum().to(at::toOpMathType(self.scalar_type()));
   }
   // A label out of range is left for the loss itself to report.
-  const Tensor labels = target.to(at::kLong).clamp(0, self.size(1) - 1).reshape(-1);
+  const Tensor labels = target.clamp(0, self.size(1) - 1).reshape(-1);
   return wide_sum(call.tensor("weight").reshape(-1).index_select(0, labels).masked_fill(
       ignored.reshape(-1), 0));
 }
@@ -63,29 +63,58 @@ void nll_backward(Builder& builder) {
   builder.shape_only("self");
 }
 
-Returns lower_pointwise_loss(const Call& call, Tracer& /*tracer*/) {
+Returns lower_loss(const Call& call, Tracer& /*tracer*/) {
   const int64_t reduction = call.integer("reduction");
   if (reduction == kNone) {
     return std::nullopt;
   }
-  const Tensor terms = call.call_with({{"reduction", kNone}})[0].toTensor();
-  return Stack{reduction == kMean ? terms.mean() : terms.sum()};
+  Stack returns = call.call_with({{"reduction", kNone}});
+  const Tensor terms = returns[0].toTensor();
+  returns[0] = reduction == kMean ? terms.mean() : terms.sum();
+  return returns;
 }
 
-Returns lower_pointwise_loss_backward(const Call& call, Tracer& /*tracer*/) {
+Returns mean_as_sum(const Call& call, int64_t terms) {
   if (call.integer("reduction") != kMean) {
     return std::nullopt;
   }
-  const Tensor grad = call.tensor("grad_output") / call.tensor("self").numel();
-  return call.call_with({{"grad_output", grad}, {"reduction", kSum}});
+  return call.call_with({{"grad_output", call.tensor("grad_output") / terms}, {"reduction", kSum}});
 }
+
+Returns lower_pointwise_loss_backward(const Call& call, Tracer& /*tracer*/) {
+  return mean_as_sum(call, call.tensor("self").numel());
+}
+
+Returns lower_margin_loss_backward(const Call& call, Tracer& /*tracer*/) {
+  const Tensor self = call.tensor("self");
+  return mean_as_sum(call, self.dim() == 2 ? self.size(0) : 1);
+}
+
+/// A call with no traced operand is not lowered, and a consumer may still want it in pieces.
+bool takes_mean(const Call& call) { return call.integer("reduction") == kMean; }
 
 /// `temporaries` is how many tensors like the result the kernel makes on the way.
 Describe pointwise_loss(int temporaries) {
   return [temporaries](Builder& builder) {
-    builder.pointwise();
+    if (!takes_mean(builder)) {
+      builder.pointwise();
+    }
     builder.kernel().results[0].workspace = temporaries * builder.result_geometry(0).bytes();
   };
+}
+
+/// `rest` is the pattern, less the gradient, which has a row for each term only with no reduction.
+Entry margin_loss_backward(const std::string& rest) {
+  const auto describe = [rest](Builder& builder) {
+    if (!takes_mean(builder)) {
+      builder.pattern((builder.integer("reduction") == kNone ? "grad_output:n " : "") + rest);
+    }
+    builder.copies_to_contiguous();
+  };
+  const auto like_self = [](const Call& call) {
+    return Stack{call.tensor("self").new_empty(call.tensor("self").sizes())};
+  };
+  return {.describe = describe, .lower = lower_margin_loss_backward, .meta = like_self};
 }
 
 }  // namespace
@@ -99,9 +128,17 @@ void add_losses(Table& table) {
                                  "binary_cross_entropy", "binary_cross_entropy_with_logits"}) {
     const Describe describe =
         pointwise_loss(name.ends_with("logits") || name.starts_with("soft") ? 3 : 0);
-    table[name] = {.describe = describe, .lower = lower_pointwise_loss};
-    table[name + "_backward"] = {.describe = describe, .lower = lower_pointwise_loss_backward};
+    table[name] = {.describe = describe, .lower = lower_loss};
+    if (!name.ends_with("logits")) {
+      table[name + "_backward"] = {.describe = describe, .lower = lower_pointwise_loss_backward};
+    }
   }
+  table.rule({"multi_margin_loss"}, "self:n_ target:n -> n");
+  table.rule({"multilabel_margin_loss_forward"}, "self:n_ target:n_ -> n n_");
+  table.lower({"multi_margin_loss", "multilabel_margin_loss_forward"}, lower_loss);
+  table["multi_margin_loss_backward"] = margin_loss_backward("self:n_ target:n -> n_");
+  table["multilabel_margin_loss_backward"] =
+      margin_loss_backward("self:n_ target:n_ is_target:n_ -> n_");
 }
 
 }  // namespace wholebatch::rules

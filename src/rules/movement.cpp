@@ -20,6 +20,7 @@ Describe along(const char* argument) {
 void cat(Builder& builder) {
   const int rank = builder.result_geometry(0).rank();
   const auto dim = static_cast<int32_t>(builder.dims("dim", rank).at(0));
+  builder.kernel().takes_any_strides = true;
   builder.label_result(0, labels_except(rank, {dim}));
   // Along `dim`, the operands are so many blocks of a common size, and so is the result:
   // [B] and [2*B] make [3*B].
@@ -64,6 +65,48 @@ void slice_backward(Builder& builder) {
   builder.holds_shape("input_sizes");
 }
 
+/// A slice along the batch can be one of the blocks that `cat` joined. Written through a view, it
+/// gets the factor that the view has.
+Returns lower_slice_backward(const Call& call, Tracer& tracer) {
+  const at::Tensor grad = call.tensor("grad_output");
+  const std::vector<int64_t> sizes = call["input_sizes"].toIntVector();
+  const int64_t dim = call.dims("dim", grad.dim()).at(0);
+  std::vector<int64_t> others = call.dims("", grad.dim());
+  others.erase(others.begin() + dim);
+  if (call.integer("step") != 1 || grad.size(dim) == sizes[dim] ||
+      std::gcd(grad.size(dim), sizes[dim]) == 1 || tracer.has_batch_in(grad, others)) {
+    return std::nullopt;
+  }
+  const at::Tensor result = grad.new_zeros(sizes);
+  result.slice(dim, call.integer("start"), call.integer("end")).copy_(grad);
+  return Stack{result};
+}
+
+/// The gradient has the windows along "dim", and their elements along one more dimension.
+void unfold_backward(Builder& builder) {
+  const int rank = builder.result_geometry(0).rank();
+  Builder::Labels labels = labels_except(rank, builder.dims("dim", rank));
+  builder.label_result(0, labels);
+  labels.push_back(Builder::kWhole);
+  builder.label_operand(0, labels);
+  builder.holds_shape("input_sizes");
+}
+
+void cross(Builder& builder) {
+  const int rank = builder.result_geometry(0).rank();
+  const Builder::Labels labels = labels_except(rank, builder.dims("dim", rank));
+  builder.label_operand(0, labels, /*broadcasts=*/true);
+  builder.label_operand(1, labels, /*broadcasts=*/true);
+  builder.label_result(0, labels);
+}
+
+void renorm(Builder& builder) {
+  const int rank = builder.result_geometry(0).rank();
+  std::vector<int64_t> others = builder.dims("", rank);
+  std::erase(others, builder.dims("dim", rank).at(0));
+  builder.share_all_but(others, {"self"});
+}
+
 void repeat(Builder& builder) {
   const plan::Geometry& self = builder.operand_geometry(0);
   const int added = builder.result_geometry(0).rank() - self.rank();
@@ -89,20 +132,48 @@ void add_movement(Table& table) {
   table.rule({"cat"}, cat);
   table.rule({"stack"}, [](Builder& builder) { inserts_dim(builder, "tensors"); });
   table.rule({"select_backward"}, select_backward);
-  table.rule({"slice_backward"}, slice_backward);
+  table["slice_backward"] = {.describe = slice_backward, .lower = lower_slice_backward};
+  table.rule({"unfold_backward"}, unfold_backward);
+  table.rule({"linalg_cross"}, cross);
+  table.rule({"renorm"}, renorm);
   table.rule({"repeat"}, repeat);
   table.rule({"constant_pad_nd"}, constant_pad);
   table.rule({"triu", "tril"}, "self:.__ -> .__");
   table.rule({"flip", "roll"}, along("dims"));
-  table.rule(
-      {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data", "cumsum",
-       "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "glu", "glu_backward"},
-      along("dim"));
+  table.rule({"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data",
+              "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "glu",
+              "glu_backward", "_fft_c2c", "_fft_r2c", "_fft_c2r"},
+             along("dim"));
   table.rule({"_safe_softmax"}, [](Builder& builder) {
     along("dim")(builder);
     // It masks rows of minus infinity by a comparison over the whole input.
     builder.kernel().results[0].workspace = builder.result_geometry(0).numel() * 2;
   });
+  // These are a view and a copy. Some of them address their operand's storage, so they could not
+  // even run whole on a copy of it.
+  table.lower({"select_scatter",
+               "slice_scatter",
+               "diagonal_scatter",
+               "as_strided_scatter",
+               "diag_embed",
+               "diagonal_backward",
+               "rot90",
+               "block_diag",
+               "alias_copy",
+               "as_strided_copy",
+               "diagonal_copy",
+               "expand_copy",
+               "narrow_copy",
+               "permute_copy",
+               "split_with_sizes_copy",
+               "squeeze_copy",
+               "t_copy",
+               "transpose_copy",
+               "unbind_copy",
+               "unfold_copy",
+               "unsqueeze_copy",
+               "view_copy"},
+              decompose);
 }
 
 }  // namespace wholebatch::rules

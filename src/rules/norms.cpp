@@ -144,19 +144,46 @@ Returns lower_native_backward(const Call& call, Tracer& /*tracer*/) {
                              {wanted[0], wanted[1], wanted[2]});
 }
 
-Returns lower_cudnn(const Call& call, Tracer& /*tracer*/) {
-  Returns returns =
-      batch_norm(call, call.number("exponential_average_factor"), call.number("epsilon"));
+Returns lower_miopen(const Call& call, Tracer& /*tracer*/) {
+  return batch_norm(call, call.number("exponential_average_factor"), call.number("epsilon"));
+}
+
+Returns lower_cudnn(const Call& call, Tracer& tracer) {
+  Returns returns = lower_miopen(call, tracer);
   if (returns) {
     returns->emplace_back(at::empty({0}, call.tensor("input").options().dtype(at::kByte)));
   }
   return returns;
 }
 
-/// cuDNN's "save_var" holds the inverse deviation.
+/// cuDNN's and MIOpen's "save_var" holds the inverse deviation.
 Returns lower_cudnn_backward(const Call& call, Tracer& /*tracer*/) {
   return batch_norm_backward(call, call.tensor("grad_output"), {"save_mean", "save_var"}, true,
                              call.number("epsilon"), {true, true, true});
+}
+
+/// The forward is a composite, and is taken apart as such.
+Returns lower_rms_backward(const Call& call, Tracer& /*tracer*/) {
+  const Tensor input = call.tensor("input");
+  const std::vector<int64_t> shape = call["normalized_shape"].toIntVector();
+  std::vector<int64_t> dims = call.dims("", input.dim());
+  dims.erase(dims.begin(), dims.end() - std::ssize(shape));
+  const auto weight = call.optional_tensor("weight");
+  const auto wanted = call["output_mask"].toBoolList();
+
+  const Tensor rstd = call.tensor("rstd");
+  const Tensor grad = call.tensor("grad_out").to(at::toOpMathType(input.scalar_type()));
+  const Tensor normalised = input * rstd;
+  Stack returns(2, Tensor());
+  if (wanted[0]) {
+    const Tensor scaled = weight ? grad * *weight : grad;
+    const Tensor along = (scaled * normalised).mean(dims, /*keepdim=*/true);
+    returns[0] = ((scaled - normalised * along) * rstd).to(input.scalar_type());
+  }
+  if (wanted[1] && weight) {
+    returns[1] = (grad * normalised).sum_to_size(shape).to(weight->scalar_type());
+  }
+  return returns;
 }
 
 /// Outside its fast loops, a batch norm kernel makes one temporary like its input.
@@ -190,7 +217,9 @@ void add_norms(Table& table) {
   table.lower({"native_batch_norm", "_native_batch_norm_legit"}, lower_native);
   table.lower({"native_batch_norm_backward"}, lower_native_backward);
   table.lower({"cudnn_batch_norm"}, lower_cudnn);
-  table.lower({"cudnn_batch_norm_backward"}, lower_cudnn_backward);
+  table.lower({"miopen_batch_norm"}, lower_miopen);
+  table.lower({"cudnn_batch_norm_backward", "miopen_batch_norm_backward"}, lower_cudnn_backward);
+  table.lower({"_fused_rms_norm_backward"}, lower_rms_backward);
   for (const char* name :
        {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
         "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}) {

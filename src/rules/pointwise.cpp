@@ -62,8 +62,10 @@ void allow_reuse(Builder& builder) {
 void add(Builder& builder) {
   pointwise(builder);
   Kernel& kernel = builder.kernel();
+  // Calls share a kernel whatever their alpha, except that the integer 1 has one of its own.
+  const c10::IValue& alpha = builder["alpha"];
   kernel.linear = kernel.operands.size() == 2 && is_like_result(kernel, 0) &&
-                  is_like_result(kernel, 1) && builder["alpha"].toScalar().equal(1);
+                  is_like_result(kernel, 1) && alpha.isInt() && alpha.toInt() == 1;
 }
 
 void copy(Builder& builder) {
@@ -76,6 +78,12 @@ void copy(Builder& builder) {
   if (!kernel.written.empty()) {
     builder.shape_only("self");
   }
+}
+
+/// Only the CPU fills the buffer that the backward reads.
+void fix_log_sigmoid(const Call& /*call*/, at::Device device, Stack& returns) {
+  const at::Tensor output = returns[0].toTensor();
+  returns[1] = device.is_cpu() ? output.new_empty(output.sizes()) : output.new_empty({0});
 }
 
 }  // namespace
@@ -105,6 +113,7 @@ void add_pointwise(Table& table) {
   // PyTorch does not tag these.
   add_all({"masked_fill",
            "floor_divide",
+           "rsub",
            "complex",
            "polar",
            "hardswish",
@@ -119,13 +128,14 @@ void add_pointwise(Table& table) {
            "softshrink_backward",
            "_prelu_kernel",
            "_prelu_kernel_backward",
-           "log_sigmoid_forward",
            "log_sigmoid_backward",
            "__lshift__",
            "__rshift__",
            "__ilshift__",
            "__irshift__"},
           pointwise);
+  table["log_sigmoid_forward"] = {.describe = pointwise, .fix_returns = fix_log_sigmoid};
+  table.lower({"rrelu_with_noise_backward"}, decompose);
 }
 
 }  // namespace wholebatch::rules

@@ -30,6 +30,7 @@ Describe product(const char* pattern, Kernel::Accumulate accumulate = nullptr) {
                    static_cast<double>(builder.operand_geometry(left).sizes.back());
     kernel.addend = left > 0 ? 0 : -1;
     kernel.accumulate = accumulate;
+    kernel.takes_any_strides = true;
     for (const int32_t operand : {left, left + 1}) {
       if (!suits_blas(builder.operand_geometry(operand))) {
         kernel.operands[operand].workspace = builder.operand_geometry(operand).bytes();
@@ -40,6 +41,35 @@ Describe product(const char* pattern, Kernel::Accumulate accumulate = nullptr) {
 
 void add_mm(const at::Tensor& total, const Stack& arguments) {
   total.addmm_(arguments[0].toTensor(), arguments[1].toTensor());
+}
+
+/// A product of three tensors that each lack some dimensions, summed over "sumdim".
+void trilinear(Builder& builder) {
+  const int64_t rank = builder.tensor("i1").dim() + std::ssize(builder["expand1"].toIntVector());
+  const auto without = [&](const std::string& dims) {
+    Builder::Labels labels = labels_except(rank);
+    for (const int64_t dim : builder[dims].toIntVector()) {
+      std::erase(labels, dim < 0 ? dim + rank : dim);
+    }
+    return labels;
+  };
+  for (const std::string number : {"1", "2", "3"}) {
+    const int32_t operand = builder.operand("i" + number);
+    builder.label_operand(operand, without("expand" + number));
+    builder.kernel().operands[operand].workspace = 2 * builder.operand_geometry(operand).bytes();
+  }
+  builder.label_result(0, without("sumdim"), plan::Combiner::Sum);
+}
+
+/// Distances between all rows of two matrices. The kernels copy and widen both.
+Describe distances(const char* pattern) {
+  return [pattern](Builder& builder) {
+    builder.pattern(pattern);
+    for (const char* name : {"x1", "x2"}) {
+      const int32_t operand = builder.operand(name);
+      builder.kernel().operands[operand].workspace = 3 * builder.operand_geometry(operand).bytes();
+    }
+  };
 }
 
 /// Sets the work and the workspace of `passes` convolutions between `input` and `output`.
@@ -93,6 +123,13 @@ void convolution_backward(Builder& builder) {
     builder.shape_only("input");
   }
   size_convolution(builder, builder.operand_geometry(0), (wanted[0] ? 1 : 0) + (wanted[1] ? 1 : 0));
+  if (wanted[0]) {
+    // Measured on oneDNN. One of these copies is the stand-in for the input, made contiguous.
+    const int32_t input = builder.operand("input");
+    const int64_t copies = std::ranges::max(builder["stride"].toIntVector()) > 1 ? 3 : 2;
+    int64_t& workspace = builder.kernel().operands[input].workspace;
+    workspace = std::max(workspace, copies * builder.operand_geometry(input).bytes());
+  }
 }
 
 /// The input's gradient is often recomputed, and the weight's should not come with it.
@@ -128,10 +165,15 @@ void add_products(Table& table) {
   table.rule({"mm."}, product("self:mk mat2:kn -> +mn", add_mm));
   table.rule({"bmm."}, product("self:bmk mat2:bkn -> +bmn"));
   table.rule({"mv"}, product("self:mk vec:k -> +m"));
-  table.rule({"dot"}, product("self:k tensor:k -> +*"));
+  table.rule({"dot", "vdot"}, product("0:k 1:k -> +*"));
   table.rule({"addmm."}, product("~self:mn mat1:mk mat2:kn -> +mn"));
   table.rule({"baddbmm."}, product("~self:bmn batch1:bmk batch2:bkn -> +bmn"));
   table.rule({"addmv"}, product("~self:m mat:mk vec:k -> +m"));
+  table.rule({"addbmm"}, product("~self:mn batch1:bmk batch2:bkn -> +mn"));
+  table.rule({"addr"}, "~self:mn vec1:m vec2:n -> mn");
+  table.rule({"_trilinear"}, trilinear);
+  table.rule({"_cdist_forward", "_euclidean_dist"}, distances("~x1:.m_ ~x2:.n_ -> .mn"));
+  table.rule({"_cdist_backward"}, distances("0:.mn ~x1:.m_ ~x2:.n_ cdist:.mn -> +.m_"));
   table["convolution"] = {.describe = convolution, .fix_returns = fix_convolution};
   table["convolution_backward"] = {.describe = convolution_backward,
                                    .lower = lower_convolution_backward,

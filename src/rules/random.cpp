@@ -4,6 +4,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/leaky_relu.h>
 
 #include <cmath>
 #include <limits>
@@ -25,7 +26,8 @@ std::optional<at::Generator> generator_of(const Call& call) {
 /// One number from the call's generator, so that seeding and checkpointing work as they always do.
 int64_t take_key(const Call& call, at::Device device) {
   const KernelScope scope;
-  const Tensor key = at::empty({}, at::TensorOptions(device).dtype(at::kLong));
+  const Tensor key =
+      at::empty({}, at::TensorOptions(device.is_meta() ? at::kCPU : device).dtype(at::kLong));
   return key.random_(std::numeric_limits<int64_t>::min(), std::nullopt, generator_of(call))
       .item<int64_t>();
 }
@@ -142,6 +144,23 @@ Returns lower_dropout(const Call& call, Tracer& tracer) {
   return Stack{(input * mask).mul_(keep == 0 ? 0 : 1 / keep), mask};
 }
 
+Returns lower_rrelu(const Call& call, Tracer& tracer) {
+  const Tensor self = call.tensor("self");
+  const double lower = call.number("lower");
+  const double upper = call.number("upper");
+  if (lower > upper || (call.flag("training") && !tracer.draws_by_counter(self))) {
+    return std::nullopt;
+  }
+  Tensor result;
+  if (call.flag("training")) {
+    const Tensor slopes = at::empty_like(self).uniform_(lower, upper, generator_of(call));
+    result = self * call.tensor("noise").copy_(slopes.masked_fill(self.gt(0), 1));
+  } else {
+    result = at::leaky_relu(self, (lower + upper) / 2);
+  }
+  return Stack{call.op().schema().name().ends_with('_') ? self.copy_(result) : result};
+}
+
 void draw(Builder& builder) {
   builder.pointwise();
   builder.shape_only("self");
@@ -194,6 +213,7 @@ void add_random(Table& table) {
   table.lower({"bernoulli.", "bernoulli.Tensor"}, lower_bernoulli);
   table.lower({"normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor"}, lower_normal);
   table.lower({"native_dropout"}, lower_dropout);
+  table.lower({"rrelu_with_noise"}, lower_rrelu);
 }
 
 }  // namespace wholebatch::rules

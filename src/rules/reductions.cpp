@@ -36,7 +36,8 @@ Describe reduction(std::vector<Combiner> combiners = {}) {
     const plan::Geometry& self = builder.operand_geometry(0);
     const Reduced reduced =
         reduce_dims(self.sizes, builder.dims("dim", self.rank()), builder.flag("keepdim"));
-    const Kernel& kernel = builder.kernel();
+    Kernel& kernel = builder.kernel();
+    kernel.takes_any_strides = true;
     builder.label_operand(0, labels_except(self.rank()));
     for (int32_t result = 0; result < std::ssize(kernel.results); ++result) {
       // Some operators read an empty "dim" as no dimensions. Those calls get no rule.
@@ -111,7 +112,8 @@ Returns lower_norm(const Call& call, Tracer& tracer) {
   }
   const at::ScalarType dtype = result_dtype(call);
   const bool keepdim = call.flag("keepdim");
-  const double order = call.number("ord");
+  const char* order_name = call.has("ord") ? "ord" : "p";
+  const double order = call.has(order_name) ? call.number(order_name) : 2;
   const at::Tensor sizes = self.to(at::toOpMathType(dtype)).abs();
   if (std::isinf(order)) {
     return Stack{(order > 0 ? sizes.amax(dims, keepdim) : sizes.amin(dims, keepdim)).to(dtype)};
@@ -120,6 +122,14 @@ Returns lower_norm(const Call& call, Tracer& tracer) {
     return Stack{sizes.ne(0).sum(dims, keepdim).to(dtype)};
   }
   return Stack{sizes.pow(order).sum(dims, keepdim).pow(1 / order).to(dtype)};
+}
+
+/// With equal bounds, the range is that of the data.
+void histogram(Builder& builder) {
+  if (builder.number("min") != builder.number("max")) {
+    builder.pattern("self:. -> +_");
+  }
+  builder.copies_to_contiguous();
 }
 
 }  // namespace
@@ -134,7 +144,7 @@ void add_reductions(Table& table) {
     reduction({Combiner::LogSumExp})(builder);
     builder.kernel().operands[0].workspace += builder.operand_geometry(0).bytes();
   });
-  table.rule({"mean", "var", "std", "var_mean", "std_mean", "linalg_vector_norm", "argmax",
+  table.rule({"mean", "var", "std", "var_mean", "std_mean", "linalg_vector_norm", "norm", "argmax",
               "argmin", "median", "nanmedian", "mode", "kthvalue"},
              reduction());
   table.rule({"moments"}, moments);
@@ -143,7 +153,9 @@ void add_reductions(Table& table) {
   table.lower({"std"}, variance(true, false));
   table.lower({"var_mean"}, variance(false, true));
   table.lower({"std_mean"}, variance(true, true));
-  table.lower({"linalg_vector_norm"}, lower_norm);
+  table.lower({"linalg_vector_norm", "norm"}, lower_norm);
+  table.lower({"dist", "_is_all_true", "_is_any_true"}, decompose);
+  table.rule({"histc"}, histogram);
 }
 
 }  // namespace wholebatch::rules

@@ -1,5 +1,7 @@
 #include "rules/table.h"
 
+#include "rules/tally.h"
+
 namespace wholebatch::rules {
 
 void Table::rule(Names names, const Describe& describe) {
@@ -21,9 +23,25 @@ void Table::lower(Names names, const Lowering& lowering) {
   }
 }
 
+void Table::finish() {
+  for (auto& [name, entry] : entries_) {
+    entry.name = name;
+    if (entry.lower) {
+      entry.lower = [lower = std::move(entry.lower)](const Call& call, Tracer& tracer) {
+        Returns returns = lower(call, tracer);
+        if (returns) {
+          note_use(call.op(), Use::Lowered);
+        }
+        return returns;
+      };
+    }
+  }
+}
+
 const Entry& Table::find(const c10::OperatorHandle& op) const {
   static const Entry kNothing;
-  static const Entry kPointwise{.describe = pointwise, .scalars_are_data = true};
+  static const Entry kPointwise{
+      .describe = pointwise, .scalars_are_data = true, .name = "pointwise"};
   static const Entry kForeach{.scalars_are_data = true};
 
   const c10::OperatorName& full = op.operator_name();
@@ -44,16 +62,31 @@ const Entry& Table::find(const c10::OperatorHandle& op) const {
   return name.starts_with("_foreach_") ? kForeach : kNothing;
 }
 
-const Entry& entry_for(const c10::OperatorHandle& op) {
+const Table& table() {
   static const Table& table = *[] {
     auto* filled = new Table;
     for (const auto add : {add_pointwise, add_factories, add_movement, add_indexing, add_reductions,
-                           add_products, add_layers, add_norms, add_losses, add_random}) {
+                           add_products, add_linalg, add_layers, add_attention, add_recurrent,
+                           add_norms, add_losses, add_random}) {
       add(*filled);
     }
+    filled->finish();
     return filled;
   }();
-  return table.find(op);
+  return table;
+}
+
+Returns decompose(const Call& call, Tracer& /*tracer*/) {
+  using Key = c10::DispatchKey;
+  for (const Key key :
+       {Key::CompositeExplicitAutograd, Key::CompositeExplicitAutogradNonFunctional}) {
+    if (call.op().hasKernelForDispatchKey(key)) {
+      Stack stack = call.arguments();
+      call.op().callBoxedForDispatchKey(key, stack);
+      return stack;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace wholebatch::rules

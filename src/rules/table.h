@@ -32,10 +32,14 @@ using Returns = std::optional<Stack>;
 using Lowering = std::function<Returns(const Call&, Tracer&)>;
 /// Corrects what a meta kernel returned to what the kernel for `device` returns.
 using FixReturns = std::function<void(const Call&, at::Device device, Stack& returns)>;
+/// Takes a call on meta tensors, and returns meta tensors.
+using MetaKernel = std::function<Stack(const Call&)>;
 
 struct Entry {
   Describe describe;
   Lowering lower;
+  /// Stands in where PyTorch has none.
+  MetaKernel meta;
   FixReturns fix_returns;
   /// Arguments that the operator writes although its schema does not say so.
   std::vector<std::string> hidden_writes;
@@ -43,6 +47,10 @@ struct Entry {
   bool scalars_are_data = false;
   /// The rule depends on which index tensors count 0, 1, 2, ...
   bool looks_for_counters = false;
+  /// Its results cannot be foreseen, so a call that is not lowered is not recorded either.
+  bool runs_at_once = false;
+  /// Its key in the table.
+  std::string name;
 };
 
 /// Names are without their namespace. A plain name stands for all overloads and their in-place
@@ -57,17 +65,24 @@ class Table {
   void lower(Names names, const Lowering& lowering);
   Entry& operator[](const std::string& name) { return entries_[name]; }
 
+  /// Names the entries, and has their lowerings counted.
+  void finish();
+
+  /// The entry of a built-in operator. It is empty if nothing is known.
   const Entry& find(const c10::OperatorHandle& op) const;
+  const std::unordered_map<std::string, Entry>& entries() const { return entries_; }
 
  private:
   std::unordered_map<std::string, Entry> entries_;
 };
 
-/// The entry of an ATen or wholebatch operator. It is empty if nothing is known.
-const Entry& entry_for(const c10::OperatorHandle& op);
+const Table& table();
 
 /// The rule of all operators that PyTorch tags as pointwise.
 void pointwise(Builder& builder);
+
+/// The lowering of an operator whose own kernel, for all devices, only calls other operators.
+Returns decompose(const Call& call, Tracer& tracer);
 
 void add_pointwise(Table& table);
 void add_factories(Table& table);
@@ -75,7 +90,10 @@ void add_movement(Table& table);
 void add_indexing(Table& table);
 void add_reductions(Table& table);
 void add_products(Table& table);
+void add_linalg(Table& table);
 void add_layers(Table& table);
+void add_attention(Table& table);
+void add_recurrent(Table& table);
 void add_norms(Table& table);
 void add_losses(Table& table);
 void add_random(Table& table);

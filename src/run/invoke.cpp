@@ -3,6 +3,8 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/arange.h>
 
+#include "rules/tally.h"
+
 namespace wholebatch::run {
 namespace {
 
@@ -42,8 +44,22 @@ at::Tensor stand_in(const Invocation& call, size_t operand) {
       .expand(geometry.sizes);
 }
 
+/// Some kernels take it for granted that what their forward returned is still contiguous, and read
+/// it by pointer. The rows of a whole value need not be.
+void make_dense(Invocation& call, size_t operand) {
+  const TensorType& type = call.kernel.operand_types[operand];
+  at::Tensor& tensor = call.operands[operand];
+  if (tensor.defined() && !tensor.is_non_overlapping_and_dense() && type.geometry.is_dense() &&
+      operand_layout(call, operand)) {
+    tensor = allocate(sized(call, operand, type.geometry), type.element).copy_(tensor);
+  }
+}
+
 void prepare_operands(Invocation& call) {
   const Kernel& kernel = call.kernel;
+  for (size_t i = 0; i < call.operands.size() && !kernel.takes_any_strides; ++i) {
+    make_dense(call, i);
+  }
   const bool partial = call.cut && !kernel.rule.result_layout(0, call.cut);
   if (kernel.addend >= 0 && partial && call.rows.begin > 0) {
     call.operands[kernel.addend] = stand_in(call, kernel.addend);
@@ -161,9 +177,20 @@ at::Tensor scatter(Invocation& call) {
   return base;
 }
 
+void begin(const Invocation& call) {
+  const Kernel& kernel = call.kernel;
+  TORCH_CHECK(!kernel.definition || !kernel.definition->expired(), "wholebatch: ", kernel.name,
+              " was unregistered or defined again before its recorded calls had run. Define it "
+              "before the block.");
+  if (kernel.op && call.cut && call.rows.count < call.cut.rows) {
+    rules::note_use(*kernel.op, rules::Use::Cut);
+  }
+}
+
 }  // namespace
 
 Tensors invoke(Invocation call) {
+  begin(call);
   switch (call.kernel.method) {
     case Kernel::Method::Fill:
       return {fill(call)};
@@ -178,6 +205,7 @@ Tensors invoke(Invocation call) {
 }
 
 void invoke_accumulating(Invocation call, const at::Tensor& total) {
+  begin(call);
   prepare_operands(call);
   call.kernel.accumulate(total, make_stack(call));
 }
