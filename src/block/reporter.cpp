@@ -133,7 +133,7 @@ void Reporter::warn_if_costly(const Evaluation& evaluation) {
   const int64_t spent = account_.budget() - limits.bytes;
   constexpr int kMostTries = 24;
   for (int tries = 0; tries < kMostTries && (tries == 0 || !mends(limits)); ++tries) {
-    limits.bytes += limits.bytes / 2;
+    limits.bytes *= 2;
   }
   std::string remedy = "A budget of " + format_bytes(limits.bytes + limits.bytes / 64 + spent);
   limits = evaluation.limits;

@@ -179,15 +179,15 @@ class Drafter {
   int32_t now_ = 0;
 };
 
-/// Walks the stages with the whole values that exist between them.
+/// Walks the stages with the whole values that exist between them. It leaves the sweeps' steps out.
 class Assembler {
  public:
   Assembler(const Program& program, const Schedule& schedule, const std::vector<OpCost>& costs,
-            std::vector<Draft> drafts, bool spill_wholes, const Limits& limits)
+            const std::vector<Draft>& drafts, bool spill_wholes, const Limits& limits)
       : program_(program),
         schedule_(schedule),
         costs_(costs),
-        drafts_(std::move(drafts)),
+        drafts_(drafts),
         spill_wholes_(spill_wholes),
         limits_(limits),
         states_(program.slots.size()) {}
@@ -326,8 +326,8 @@ class Assembler {
   }
 
   void add_sweep(int32_t index) {
-    Draft& draft = drafts_[index];
-    Sweep& sweep = draft.sweep;
+    const Draft& draft = drafts_[index];
+    const Sweep& sweep = draft.sweep;
     plan_.steps.push_back({Action::Sweep, index, {}});
     for (const SlotId id : draft.fills) {
       if (program_.ops[program_.slots[id].op].kind == Op::Kind::Total) {
@@ -343,17 +343,17 @@ class Assembler {
         plan_.spilled_bytes += program_.slots[step.id].type().geometry.bytes();
       }
     }
-    sweep.micro_batch = choose_micro_batch(draft);
+    const int64_t micro_batch = choose_micro_batch(draft);
     for (size_t i = 0; i < sweep.steps.size(); ++i) {
       const Step& step = sweep.steps[i];
       const bool is_op = step.action == Action::Run || step.action == Action::Reduce;
-      note_peak(draft.footprints[i].at(1), draft.footprints[i].at(sweep.micro_batch),
+      note_peak(draft.footprints[i].at(1), draft.footprints[i].at(micro_batch),
                 is_op ? step.id : program_.slots[step.id].op);
     }
-    const int64_t pieces = (sweep.rows + sweep.micro_batch - 1) / sweep.micro_batch;
+    const int64_t pieces = (sweep.rows + micro_batch - 1) / micro_batch;
     plan_.work += draft.work;
     plan_.cost += draft.traffic + static_cast<double>(pieces) * draft.overhead;
-    plan_.sweeps.push_back(std::move(sweep));
+    plan_.sweeps.push_back({sweep.rows, micro_batch, sweep.cause, {}});
   }
 
   int64_t choose_micro_batch(const Draft& draft) const {
@@ -393,7 +393,7 @@ class Assembler {
   const Program& program_;
   const Schedule& schedule_;
   const std::vector<OpCost>& costs_;
-  std::vector<Draft> drafts_;
+  const std::vector<Draft>& drafts_;
   bool spill_wholes_;
   Limits limits_;
   std::vector<State> states_;
@@ -406,15 +406,27 @@ class Assembler {
 
 }  // namespace
 
+bool is_better(const Plan& plan, const Plan& other) {
+  return other.fits ? plan.fits && plan.cost < other.cost : plan.least_bytes < other.least_bytes;
+}
+
 Plan assemble(const std::shared_ptr<const Program>& program, const Schedule& schedule,
-              const std::vector<OpCost>& costs, const Retention& retention, bool spill_wholes,
-              const Limits& limits) {
+              const std::vector<OpCost>& costs, const Retention& retention, const Limits& limits) {
   Drafter drafter(*program, costs, retention, schedule.sweeps.size());
-  std::vector<Draft> drafts;
-  for (int32_t index = 0; index < std::ssize(schedule.sweeps); ++index) {
-    drafts.push_back(drafter.draft(schedule.sweeps[index], index));
+  std::vector<Draft> drafts(schedule.sweeps.size());
+  for (int32_t index = 0; index < std::ssize(drafts); ++index) {
+    drafts[index] = drafter.draft(schedule.sweeps[index], index);
   }
-  Plan plan = Assembler(*program, schedule, costs, std::move(drafts), spill_wholes, limits).run();
+  Plan plan = Assembler(*program, schedule, costs, drafts, false, limits).run();
+  if (limits.may_spill) {
+    Plan spilling = Assembler(*program, schedule, costs, drafts, true, limits).run();
+    if (is_better(spilling, plan)) {
+      plan = std::move(spilling);
+    }
+  }
+  for (size_t index = 0; index < drafts.size(); ++index) {
+    plan.sweeps[index].steps = std::move(drafts[index].sweep.steps);
+  }
   plan.program = program;
   for (OpId id = 0; id < std::ssize(costs); ++id) {
     plan.plain_work += program->ops[id].kind == Op::Kind::Compute ? costs[id].work : 0;

@@ -30,13 +30,10 @@ class Search {
   Plan run() && {
     const Retainer retainer(*program_, schedule_, costs_);
     if (retainer.has_choices()) {
-      climb_down(retainer, false);
-      if (limits_.may_spill) {
-        climb_down(retainer, true);
-      }
+      climb_down(retainer);
     }
     consider({});
-    return std::move(*best_);
+    return std::move(best_).value();
   }
 
  private:
@@ -45,7 +42,7 @@ class Search {
   }
 
   // See Note [Ladder of capacities].
-  void climb_down(const Retainer& retainer, bool may_spill) {
+  void climb_down(const Retainer& retainer) {
     const auto unlimited =
         retainer.choose(INT64_MAX, false, std::numeric_limits<double>::infinity());
     const auto top = static_cast<double>(retainer.peak_bytes(unlimited.value_or(Retention{})));
@@ -53,7 +50,7 @@ class Search {
     const auto try_rung = [&](int64_t capacity) {
       auto retention = capacity >= static_cast<int64_t>(top)
                            ? unlimited
-                           : retainer.choose(capacity, may_spill, cost_to_beat());
+                           : retainer.choose(capacity, limits_.may_spill, cost_to_beat());
       if (retention && *retention != previous) {
         consider(*retention);
         previous = std::move(*retention);
@@ -69,17 +66,8 @@ class Search {
   }
 
   void consider(const Retention& retention) {
-    offer(assemble(program_, schedule_, costs_, retention, false, limits_));
-    if (limits_.may_spill) {
-      offer(assemble(program_, schedule_, costs_, retention, true, limits_));
-    }
-  }
-
-  void offer(Plan plan) {
-    const bool better = plan.fits
-                            ? plan.cost < cost_to_beat()
-                            : !best_ || (!best_->fits && plan.least_bytes < best_->least_bytes);
-    if (better) {
+    Plan plan = assemble(program_, schedule_, costs_, retention, limits_);
+    if (!best_ || is_better(plan, *best_)) {
       best_ = std::move(plan);
     }
   }

@@ -43,8 +43,8 @@ class ConeFinder {
     ++visit_;
     cone_.clear();
     std::ranges::for_each(targets, [&](OpId id) { add(id); });
-    for (size_t next = 0; next < cone_.size(); ++next) {
-      for (const SlotId input : program_->ops[cone_[next]].inputs) {
+    for (size_t next = 0; next < cone_.size();) {  // It grows on the way.
+      for (const SlotId input : program_->ops[cone_[next++]].inputs) {
         if (program_->slots[input].split && !available(input)) {
           add(program_->slots[input].op);
         }

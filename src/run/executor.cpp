@@ -41,6 +41,7 @@ class Executor {
       let_go(step);
     }
     std::vector<at::Tensor> roots;
+    roots.reserve(program_.roots.size());
     for (const SlotId root : program_.roots) {
       roots.push_back(whole(root));
     }

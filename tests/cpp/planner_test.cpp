@@ -117,7 +117,7 @@ class Exhaustive {
   double least_cost(const Limits& limits, double known) {
     limits_ = limits;
     best_ = known;
-    search(0, assemble(program_, schedule_, costs_, {}, false, limits_).plain_work);
+    search(0, assemble(program_, schedule_, costs_, {}, limits_).plain_work);
     return best_;
   }
 
@@ -126,7 +126,7 @@ class Exhaustive {
   /// `bound` is what the choices so far cost at the least.
   void search(int32_t sweep, double bound) {
     if (sweep == std::ssize(schedule_.sweeps)) {
-      const Plan plan = assemble(program_, schedule_, costs_, retention_, false, limits_);
+      const Plan plan = assemble(program_, schedule_, costs_, retention_, limits_);
       best_ = plan.fits ? std::min(best_, plan.cost) : best_;
       return;
     }
