@@ -11,9 +11,9 @@ from typing import Any, Literal, Self, TypeVar
 
 import torch
 
-from . import _C, _journal, _trees
+from . import _C, _journal, _trees, _wrappers
 from ._errors import BudgetError
-from ._modes import DispatchMode, FunctionMode, Hooks
+from ._modes import DispatchMode, FunctionMode, Hooks, active_mode
 from ._report import Report, report_of
 
 Tree = TypeVar("Tree")
@@ -34,6 +34,8 @@ class _Session:
     def start(self) -> None:
         self.entered.callback(self.disconnect)
         _thread.session = self
+        self.entered.enter_context(_wrappers.uncompiled())
+        self.modes[0].journal = self.journal
         for mode in self.modes:
             mode.engine = self.engine
             self.entered.enter_context(mode)
@@ -43,12 +45,22 @@ class _Session:
         for mode in self.modes:
             mode.engine = None
 
+    def finish(self, rehearsal: bool) -> Report:
+        for tensor in self.journal.state():
+            self.engine.keep(tensor)
+        if rehearsal:
+            self.engine.rehearse()
+        else:
+            self.engine.commit()
+        return report_of(self.engine)
+
     def abort(self) -> None:
         if self.engine.is_open():
             try:
                 self.journal.undo()
             finally:
                 self.engine.abort()
+            self.journal.remove_dead_members()
 
 
 class _Thread(threading.local):
@@ -58,8 +70,14 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def _current_engine() -> _C.Engine | None:
+    block = _thread.session or active_mode()
+    return None if block is None else block.engine
+
+
 def _current_journal() -> _journal.Journal | None:
-    return _thread.session and _thread.session.journal
+    block = _thread.session or active_mode()
+    return None if block is None else block.journal
 
 
 def _before_fork() -> None:
@@ -80,7 +98,7 @@ def _amount(memory: object) -> _C.Amount:
     if memory is None:
         return _C.Amount()
     if isinstance(memory, str):
-        return _C.Amount.parse(memory.encode(errors="replace").decode())
+        return _C.Amount.parse(memory.encode(errors="replace").decode().replace("\0", "?"))
     if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
         raise TypeError(
             f"wholebatch: cannot use {memory!r} as a memory budget. Give bytes, or text such as "
@@ -156,7 +174,6 @@ class budget:
         self._enabled = bool(enabled)
         self._session: _Session | None = None
         self._report: Report | None = None
-        self._rehearsal = False
 
     @property
     def report(self) -> Report | None:
@@ -193,22 +210,19 @@ class budget:
             self._session = None
             session.entered.close()
             if kind is None:
-                if self._rehearsal:
-                    session.engine.rehearse()
-                else:
-                    session.engine.commit()
-                self._report = report_of(session.engine)
+                self._report = session.finish(self._options.rehearsal)
         finally:
             session.abort()
 
 
 def split_together(trees: Mapping[str, tuple[Any, Any]]) -> None:
     """Splits each named (tree, dim) as part of one batch."""
-    if _thread.session is None:
+    if (engine := _current_engine()) is None:
         return
     for leaf in _trees.batched_tensors(trees):
+        _wrappers.check_splittable(leaf.tensor, leaf.path)
         try:
-            _thread.session.engine.split(leaf.tensor, leaf.dim)
+            engine.split(leaf.tensor, leaf.dim)
         except ValueError as error:
             raise ValueError(f"{error} This concerns {leaf.path}.") from None
 
@@ -247,12 +261,12 @@ def keep(tree: Tree, device: torch.device | str | None = None) -> Tree:
     >>> outputs.sum()
     tensor(100000.)
     """
-    if _thread.session is None:
+    if (engine := _current_engine()) is None:
         return tree
     if device is not None:
         tree = _trees.map_tensors(lambda tensor: tensor.to(device), tree)
     for tensor in _trees.tensors(tree):
-        _thread.session.engine.keep(tensor)
+        engine.keep(tensor)
     return tree
 
 

@@ -1,44 +1,77 @@
 """Undoes what a block rebinds in modules and optimizers, which sends no operator."""
 
 import functools
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ._trees import tensors
 
 _ABSENT = object()
 
 
 class Journal:
-    """The first state of everything that was rebound. Modules are held weakly."""
+    """The first state of everything that was rebound.
+
+    Modules and optimizers are held weakly: an inner loop makes new ones for each task.
+    """
 
     def __init__(self) -> None:
-        self._members: dict[tuple[int, str, str], tuple[weakref.ref[nn.Module], object]] = {}
-        self._optimizers: dict[Optimizer, dict[Any, Any]] = {}
+        self._modules = WeakIdKeyDictionary()
+        self._optimizers = WeakIdKeyDictionary()
 
     def remember_member(self, module: nn.Module, table: str, name: str) -> None:
-        key = (id(module), table, name)
-        if key not in self._members or self._members[key][0]() is not module:
-            self._members[key] = (weakref.ref(module), getattr(module, table).get(name, _ABSENT))
+        members = self._modules.setdefault(module, {})
+        members.setdefault((table, name), getattr(module, table).get(name, _ABSENT))
 
     def remember_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:
-            self._optimizers[optimizer] = {
-                key: _copy_containers(state) for key, state in optimizer.state.items()
-            }
+            groups = [(group, dict(group)) for group in optimizer.param_groups]
+            self._optimizers[optimizer] = _copy_containers(dict(optimizer.state)), groups
+
+    def _members(self) -> Iterator[tuple[dict[str, Any], str, object]]:
+        for module, members in list(self._modules.items()):
+            for (table, name), before in members.items():
+                yield getattr(module, table), name, before
+        # Some optimizers keep tensors beside their options. The options are Python state.
+        for _, groups in list(self._optimizers.values()):
+            for group, first in groups:
+                for name in [name for name, value in group.items() if isinstance(value, Tensor)]:
+                    yield group, name, first.get(name, _ABSENT)
+
+    def state(self) -> Iterator[Tensor]:
+        """What stands in those places now, and so has to outlive the block."""
+        for table, name, _ in self._members():
+            yield from tensors(table.get(name))
+        for optimizer in list(self._optimizers):
+            yield from tensors(optimizer.state)
 
     def undo(self) -> None:
-        for (_, table, name), (reference, before) in self._members.items():
-            # A member that is new belongs to a module that was built, or completed, in the block.
-            if (module := reference()) is not None and before is not _ABSENT:
-                getattr(module, table)[name] = before
-        for optimizer, state in self._optimizers.items():
+        for table, name, before in self._members():
+            if before is not _ABSENT:
+                table[name] = before
+        for optimizer, (state, _) in list(self._optimizers.items()):
             optimizer.state.clear()
             optimizer.state.update(state)
+
+    def remove_dead_members(self) -> None:
+        """New members stay, since their module may count as built, unless they never got data."""
+        for table, name, before in self._members():
+            if before is _ABSENT and not all(map(_has_data, tensors(table.get(name)))):
+                del table[name]
+
+
+def _has_data(tensor: Tensor) -> bool:
+    try:
+        tensor.data_ptr()
+    except (RuntimeError, ValueError) as error:
+        return "wholebatch" not in str(error)
+    return True
 
 
 def _copy_containers(state: Any) -> Any:

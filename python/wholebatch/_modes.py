@@ -1,4 +1,4 @@
-"""How PyTorch's calls reach the engine. This is the one module that uses PyTorch's Python internals.
+"""How PyTorch's calls reach the engine. PyTorch's Python internals are confined to this module.
 
 Operators arrive through a dispatch mode. The few tensor methods that read data or rebind a tensor
 without sending an operator arrive through a function mode.
@@ -14,10 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, _tensor_str
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import _C
+from . import _C, _wrappers
+from ._journal import Journal
 from ._trees import tensors
 
 Function = Callable[..., Any]
@@ -26,6 +28,7 @@ Function = Callable[..., Any]
 class DispatchMode(TorchDispatchMode):
     #: None where calls pass through: after the block, and in a forked process.
     engine: _C.Engine | None = None
+    journal: Journal | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -46,6 +49,15 @@ class DispatchMode(TorchDispatchMode):
 
 
 _PLAIN = Tensor.__torch_dispatch__
+
+
+def active_mode() -> DispatchMode | None:
+    """The mode of the block that this thread works for. Autograd's threads inherit it."""
+    for index in range(torch._C._len_torch_dispatch_stack()):
+        mode: object = torch._C._get_dispatch_stack_at(index)
+        if isinstance(mode, DispatchMode) and mode.engine is not None:
+            return mode
+    return None
 
 
 class Hooks:
@@ -85,6 +97,7 @@ class FunctionMode(TorchFunctionMode):
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
+            _wrappers.explain_higher_order(func)
             # Some composites follow raw pointers, such as to the lengths of packed sequences.
             # Those are small integer tensors, and are read before anything else is done.
             if "data is pending" not in str(error) or not _settle_any(engine, func, (args, kwargs)):
@@ -113,11 +126,25 @@ def _skipping_modes(
     return unchecked(*args, **kwargs)
 
 
+#: For methods that copy a tensor, say to the host, and then follow the copy's pointer.
+_unrecorded = torch._C._DisableTorchDispatch
+
+
+def _settle_wrapped(engine: _C.Engine, tensor: Tensor, cause: str) -> None:
+    """A transform of `torch.func` shows the tensor inside its wrapper, by pointer."""
+    if (inner := torch.func.debug_unwrap(tensor)) is not tensor:
+        engine.settle(inner, cause)
+
+
 def _tolist(engine: _C.Engine, func: Function, tensor: Tensor) -> Any:
-    return func(engine.read(tensor, "tolist"))
+    _settle_wrapped(engine, tensor, "tolist")
+    data = engine.read(tensor, "tolist")
+    with _unrecorded():
+        return func(data)
 
 
 def _repr(engine: _C.Engine, func: Function, tensor: Tensor, **kwargs: Any) -> Any:
+    _settle_wrapped(engine, tensor, "print")
     if not engine.is_pending(tensor) or tensor.numel() == 0 or kwargs.get("tensor_contents"):
         return func(tensor, **kwargs)
     options = _tensor_str.PRINT_OPTS
@@ -143,20 +170,28 @@ def _repr(engine: _C.Engine, func: Function, tensor: Tensor, **kwargs: Any) -> A
     return func(tensor, tensor_contents=contents)
 
 
-def _after(prepare: Callable[[_C.Engine, Tensor, str], None]) -> Function:
-    def handler(
-        engine: _C.Engine, func: Function, tensor: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        prepare(engine, tensor, func.__name__)
+def _settled(engine: _C.Engine, func: Function, tensor: Tensor) -> Any:
+    engine.settle(tensor, func.__name__)
+    return func(tensor)
+
+
+def _exposed(engine: _C.Engine, func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    engine.expose(tensor, func.__name__)
+    with _unrecorded():
         return func(tensor, *args, **kwargs)
 
-    return handler
+
+def _change_grad(engine: _C.Engine, func: Function, tensor: Tensor, *args: Any) -> Any:
+    engine.remember_grad(tensor)
+    return func(tensor, *args)
 
 
-_settled = _after(_C.Engine.settle)
-_exposed = _after(_C.Engine.expose)
-_grad_remembered = _after(lambda engine, tensor, _: engine.remember_grad(tensor))
-_data_remembered = _after(lambda engine, tensor, _: engine.remember_data(tensor))
+def _set_data(engine: _C.Engine, func: Function, tensor: Tensor, data: Tensor) -> Any:
+    if is_lazy(tensor):
+        engine.keep(tensor)  # Its module counts as built from now on, so there is no way back.
+    else:
+        engine.remember_data(tensor)
+    return func(tensor, data)
 
 
 def _elementwise_callback(engine: _C.Engine, func: Function, tensor: Tensor, *args: Any) -> Any:
@@ -180,9 +215,11 @@ _HANDLERS: dict[Function, Function] = {
         (Tensor.share_memory_, _descriptors.__cuda_array_interface__.__get__), _exposed
     ),
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _elementwise_callback),
-    _descriptors.grad.__set__: _grad_remembered,
-    _descriptors.grad.__delete__: _grad_remembered,
-    _descriptors.data.__set__: _data_remembered,
+    **dict.fromkeys(
+        (_descriptors.grad.__set__, _descriptors.grad.__delete__, Tensor.retain_grad), _change_grad
+    ),
+    _descriptors.data.__set__: _set_data,
+    torch.ops.profiler._record_function_enter_new: _wrappers.enter_region,
 }
 
 #: A mode is off while its handler runs. These run hooks, or read data, and need it on.

@@ -87,6 +87,15 @@ def batched_tensors(trees: Mapping[str, tuple[Any, Any]]) -> list[Batched]:
     return found
 
 
+def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """All that is not a container in a tree, each with its path."""
+    if (children := _children(node)) is None:
+        yield path, node
+    else:
+        for key, child in children.items():
+            yield from leaves(child, _path_to(path, node, key))
+
+
 def tensors(node: Any) -> Iterator[Tensor]:
     """All tensors of a tree, with the parameters and buffers of its modules."""
     if isinstance(node, Tensor):

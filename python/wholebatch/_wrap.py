@@ -30,11 +30,19 @@ def _check_callable(fn: object) -> None:
         )
 
 
-def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        parameters = list(inspect.signature(fn).parameters.values())
+        return list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
-        parameters = []
+        return []
+
+
+def _takes(fn: Callable[..., Any], name: str) -> bool:
+    return any(p.name == name or p.kind == p.VAR_KEYWORD for p in _parameters(fn))
+
+
+def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+    parameters = _parameters(fn)
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
 
@@ -46,6 +54,11 @@ def _call_split(
     arguments = dict(zip(names, args, strict=True)) | kwargs
     if isinstance(in_dims, Mapping):
         dims = dict(in_dims)
+        if unknown := [name for name in dims if name not in arguments and not _takes(fn, name)]:
+            raise ValueError(
+                f"wholebatch: in_dims names {unknown}, but the arguments are {list(arguments)}. "
+                "Use the names of the function's parameters."
+            )
     elif isinstance(in_dims, tuple | list):
         if len(args) > len(in_dims):
             raise ValueError(
@@ -113,7 +126,7 @@ def plan(
     if not options.pop("enabled", True):
         raise ValueError("wholebatch: plan has nothing to report with enabled=False. Leave it out.")
     block = budget(memory, **options)
-    block._rehearsal = True
+    block._options.rehearsal = True
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with torch.random.fork_rng(gpus), block:
         _call_split(fn, in_dims, args, {})

@@ -1,5 +1,7 @@
 #include "wholebatch/block.h"
 
+#include <cstring>
+
 #include "aten/internals.h"
 #include "block/evaluator.h"
 #include "record/recorder.h"
@@ -17,8 +19,7 @@ constexpr const char* kFailedMessage =
     "planned. Run the step again; wholebatch.keep holds a value of a block that ends well.";
 constexpr const char* kBackwardMessage =
     "wholebatch: backward() was called after the budget block had ended, and the batch's "
-    "activations "
-    "do not outlive it. Call backward() inside the block, or detach() this tensor.";
+    "activations do not outlive it. Call backward() inside the block, or detach() this tensor.";
 
 /// What a placeholder takes of host memory: its tensor, storage, message and record.
 constexpr int64_t kBytesPerStorage = 640;
@@ -39,9 +40,9 @@ struct Block::Parts final : record::Runner {
         evaluator.read({values.begin(), values.end()}, cause, [&] { return due(); });
     const KernelScope scope;
     for (at::Tensor& tensor : data) {
-      tensor = tensor.storage().resizable()
-                   ? tensor
-                   : tensor.clone();  // An input's memory is only borrowed.
+      if (!tensor.storage().resizable()) {
+        tensor = tensor.clone();  // An input's memory is only borrowed.
+      }
     }
     return data;
   }
@@ -81,8 +82,18 @@ struct Block::Parts final : record::Runner {
       }
       return body();
     } catch (const run::Overrun& overrun) {
-      throw account.error(overrun, what + " at " + frontend.where() + ", which has to run at once");
+      throw blame(what, overrun);
+    } catch (const std::exception& error) {
+      // An overrun inside a kernel that is written in Python comes back as its message alone.
+      if (const run::Overrun overrun(0); std::strstr(error.what(), overrun.what()) != nullptr) {
+        throw blame(what, overrun);
+      }
+      throw;
     }
+  }
+
+  BudgetError blame(const std::string& what, const run::Overrun& overrun) const {
+    return account.error(overrun, what + " at " + frontend.where() + ", which has to run at once");
   }
 
   /// Computes the first group that fits, and gives its storages their data.
@@ -120,13 +131,26 @@ struct Block::Parts final : record::Runner {
     return {joined(whole, wanted.optional), whole, wanted.required};
   }
 
-  void close(const char* message) {
-    for (Tracked* tracked : storages.all()) {
+  /// A model may have cached these, and must work in the next block.
+  void rescue_constants() noexcept {
+    kept.clear();
+    trace.effects().clear();
+    options.strict = false;
+    try {
+      account.set_budget(account.spent() +
+                         std::max(account.budget(), account.memory().free_bytes() / 2));
+      realise({find_constants(storages, trace)}, [] {});
+    } catch (...) {  // NOLINT(bugprone-empty-catch)
+      // The error that ended the block is the one to report.
+    }
+  }
+
+  void forbid_late_backward() {
+    for (const Tracked* tracked : storages.all()) {
       if (const at::Tensor tensor = record::revive(tracked->tensor);
           tensor.defined() && (tracked->differentiates_batch || !tracked->segments.empty())) {
         forbid_backward(tensor, kBackwardMessage);
       }
-      record::Storages::abandon(*tracked, message);
     }
   }
 
@@ -168,7 +192,16 @@ void Block::split(const at::Tensor& tensor, int64_t dim) {
     throw std::invalid_argument(
         "wholebatch: only dense tensors can be split. Call to_dense(), or leave this one out.");
   }
-  if (!run::is_supported(tensor.device())) {
+  if (tensor.is_meta()) {
+    if (!parts.options.rehearsal) {
+      throw std::invalid_argument(
+          "wholebatch: the device meta is not supported, since it holds no data. Use the CPU or "
+          "CUDA, or ask wholebatch.plan what the step would need.");
+    }
+    if (!parts.account.device().is_meta()) {
+      parts.account.imagine_device();
+    }
+  } else if (!run::is_supported(tensor.device())) {
     throw std::invalid_argument("wholebatch: the device " + tensor.device().str() +
                                 " is not supported. Use the CPU or CUDA, or pass enabled=False.");
   }
@@ -196,29 +229,25 @@ int64_t Block::batch_dim(const at::Tensor& tensor) {
 
 at::Tensor Block::read(const at::Tensor& tensor, const std::string& cause) {
   Parts& parts = open();
-  if (!is_pending(tensor)) {
-    return tensor;
-  }
-  return parts.budgeted(cause,
-                        [&] { return parts.read({{parts.storages.read(tensor)}}, cause)[0]; });
+  return parts.budgeted(cause, [&] {
+    parts.recorder.settle_twins(tensor, cause);
+    return is_pending(tensor) ? parts.read({{parts.storages.read(tensor)}}, cause)[0] : tensor;
+  });
 }
 
 void Block::settle(const at::Tensor& tensor, const std::string& cause) {
   Parts& parts = open();
-  if (Tracked* tracked = parts.storages.find(tensor)) {
-    parts.budgeted(cause, [&] { parts.recorder.settle(*tracked, cause); });
-  }
+  parts.budgeted(cause, [&] {
+    parts.recorder.settle_twins(tensor, cause);
+    if (Tracked* tracked = parts.storages.find(tensor)) {
+      parts.recorder.settle(*tracked, cause);
+    }
+  });
 }
 
 void Block::expose(const at::Tensor& tensor, const std::string& cause) {
-  settle(tensor, cause);
-  if (is_strided(tensor)) {
-    Tracked& tracked = parts_->storages.track(tensor);
-    tracked.is_exposed = true;
-    if (const auto source = tracked.source.lock()) {
-      parts_->trace.inputs().watch(*source);
-    }
-  }
+  Parts& parts = open();
+  parts.budgeted(cause, [&] { parts.recorder.expose(tensor, cause); });
 }
 
 void Block::settle_constants() {
@@ -242,7 +271,10 @@ void Block::commit() {
   parts.budgeted("the block's results",
                  [&] { parts.realise(parts.exit_choices(), [&] { parts.frontend.poll_now(); }); });
   report_ = parts.reporter.finish(parts.graph_bytes);
-  parts.close(kDroppedMessage);
+  parts.forbid_late_backward();
+  for (Tracked* tracked : parts.storages.all()) {
+    record::Storages::drop(*tracked, kDroppedMessage);
+  }
   parts_.reset();
 }
 
@@ -262,22 +294,11 @@ void Block::abort() noexcept {
   if (!parts) {
     return;
   }
-  parts->kept.clear();
-  parts->trace.effects().clear();
-  parts->options.strict = false;
-  parts->account.set_budget(
-      parts->account.spent() +
-      std::max(parts->account.budget(), parts->account.memory().free_bytes() / 2));
   parts->journal.undo();
-  try {
-    // A model may have cached these, and must work in the next block.
-    parts->realise({find_constants(parts->storages, parts->trace)}, [] {});
-  } catch (
-      ...) {  // NOLINT(bugprone-empty-catch): the error that ended the block is the one to report
-  }
-  parts->close(kFailedMessage);
+  parts->rescue_constants();
+  parts->forbid_late_backward();
   for (Tracked* tracked : parts->storages.all()) {
-    record::Storages::restore(*tracked);
+    record::Storages::roll_back(*tracked, kFailedMessage);
   }
 }
 

@@ -13,7 +13,8 @@ namespace wholebatch {
 struct Survivors {
   using Group = std::vector<record::Tracked*>;
 
-  /// Pending writes to real tensors, gradients, what `keep` names, and small whole values.
+  /// Pending writes to real tensors, their new `.data`, gradients, what `keep` names, and small
+  /// whole values.
   Group required;
   /// Whole values of more than an eighth of the budget. They go only if the step cannot fit.
   Group large;

@@ -1,5 +1,6 @@
 // The exact fallback: a call that cannot be recorded gets real operands and runs where it stands.
 
+#include "aten/internals.h"
 #include "plan/propagate.h"
 #include "record/recorder.h"
 
@@ -9,6 +10,24 @@ namespace {
 using Role = OperatorInfo::Role;
 
 bool has_memory(const at::Tensor& tensor) { return is_strided(tensor) && !tensor.is_meta(); }
+
+/// These make their operands the parts of their result, although their schemas do not say so.
+bool builds_sparse_tensor(const std::string& name) {
+  return name.starts_with("aten::_sparse_") && name.find("_tensor") != std::string::npos;
+}
+
+/// The dense tensors that a write to this one may change.
+std::vector<at::Tensor> dense_parts(const at::Tensor& tensor) {
+  if (has_memory(tensor)) {
+    return {tensor};
+  }
+  const KernelScope scope;
+  if (tensor.is_sparse()) {
+    return {tensor._indices(), tensor._values()};
+  }
+  return tensor.layout() == at::kSparseCsr ? std::vector{tensor.values()}
+                                           : std::vector<at::Tensor>();
+}
 
 }  // namespace
 
@@ -40,8 +59,10 @@ Recorder::Lineage Recorder::lineage_of(const Pending& pending) {
 Stack Recorder::real_arguments(const Pending& pending) {
   for (const Position position : pending.positions) {
     Tracked* tracked = storages_.find(pending.operand(position));
-    if (tracked != nullptr &&
-        (pending.info.writes[position.index] || pending.info.role == Role::Foreign)) {
+    if (builds_sparse_tensor(pending.info.name)) {
+      expose(pending.operand(position), pending.info.name);
+    } else if (tracked != nullptr &&
+               (pending.info.writes[position.index] || pending.info.role == Role::Foreign)) {
       settle(*tracked, pending.info.name);
     }
   }
@@ -63,6 +84,19 @@ Stack Recorder::real_arguments(const Pending& pending) {
   return stack;
 }
 
+void Recorder::protect_target(const at::Tensor& target, bool may_resize) {
+  if (target.is_sparse() || (may_resize && has_memory(target))) {
+    remember_data(target);
+  }
+  for (const at::Tensor& part : dense_parts(target)) {
+    plan::Span span = geometry_of(part).span();
+    if (may_resize && span.size() == 0) {
+      span.end = std::max(span.end, static_cast<int64_t>(part.storage().nbytes()));
+    }
+    storages_.protect(storages_.track(part), span);
+  }
+}
+
 void Recorder::run_at_once(Pending& pending) {
   const OperatorInfo& info = pending.info;
   const bool is_whole_by_choice = random_ == Random::Torch && info.draws(pending.call());
@@ -71,12 +105,7 @@ void Recorder::run_at_once(Pending& pending) {
   std::vector<at::Tensor> results;
   for (const Position position : pending.positions) {
     if (info.writes[position.index]) {
-      const at::Tensor& target = results.emplace_back(pending.operand(position));
-      if (has_memory(target)) {
-        storages_.protect(storages_.track(target), geometry_of(target).span());
-      } else if (target.is_sparse()) {
-        journal_.remember_data(target);
-      }
+      protect_target(results.emplace_back(pending.operand(position)), info.role == Role::Out);
     }
   }
   pending.op.callBoxed(stack);
@@ -126,6 +155,25 @@ void Recorder::settle(Tracked& tracked, const std::string& cause) {
     }
   }
   storages_.install(tracked, std::move(data));
+}
+
+void Recorder::settle_twins(const at::Tensor& tensor, const std::string& cause) {
+  while (Tracked* twin = storages_.pending_twin(tensor)) {
+    settle(*twin, cause);
+  }
+}
+
+void Recorder::expose(const at::Tensor& tensor, const std::string& cause) {
+  if (!has_memory(tensor)) {
+    return;
+  }
+  settle_twins(tensor, cause);
+  Tracked& tracked = storages_.track(tensor);
+  settle(tracked, cause);
+  tracked.is_exposed = true;
+  if (const auto source = tracked.source.lock()) {
+    trace_.inputs().watch(*source);
+  }
 }
 
 }  // namespace wholebatch::record

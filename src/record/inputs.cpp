@@ -55,7 +55,11 @@ void Inputs::add(plan::ValueId id, const std::shared_ptr<Source>& source, plan::
     input.version_seen = input.version->current_version();
   }
   if (can_change_unseen(source->storage)) {
-    input.checksum = checksum_of(*source, span, source->checksums);
+    // A known sum would hide a change that is taken back later, so only large spans rely on one.
+    constexpr int64_t kCheapBytes = int64_t{1} << 16;
+    std::vector<Source::Checksum> none;
+    input.checksum =
+        checksum_of(*source, span, span.size() > kCheapBytes ? source->checksums : none);
   }
   source->readers.push_back(id);
   inputs_.emplace(id, std::move(input));

@@ -40,10 +40,23 @@ std::vector<at::Tensor> Journal::gradients() const {
   return gradients;
 }
 
+std::vector<at::Tensor> Journal::rebound() const {
+  std::vector<at::Tensor> tensors;
+  for (const Entry& entry : data_.list) {
+    if (at::Tensor tensor = revive(entry.tensor); tensor.defined()) {
+      tensors.push_back(std::move(tensor));
+    }
+  }
+  return tensors;
+}
+
 void Journal::undo() {
   const KernelScope scope;
   for (const Entry& entry : data_.list) {
     if (const at::Tensor tensor = revive(entry.tensor); tensor.defined()) {
+      if (!entry.before.is_floating_point() && !entry.before.is_complex()) {
+        tensor.unsafeGetTensorImpl()->set_autograd_meta(nullptr);  // Or `set_data` would throw.
+      }
       tensor.set_data(entry.before);
     }
   }

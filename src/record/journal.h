@@ -16,6 +16,8 @@ class Journal {
 
   /// The present gradients of the tensors whose `.grad` was remembered.
   std::vector<at::Tensor> gradients() const;
+  /// The tensors whose data was remembered.
+  std::vector<at::Tensor> rebound() const;
 
   void undo();
 

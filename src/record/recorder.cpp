@@ -1,5 +1,6 @@
 #include "record/recorder.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 
@@ -23,10 +24,32 @@ bool overlaps_itself(const at::Tensor& tensor) {
   return false;
 }
 
+/// Whether an operator on lists writes memory that another item of them shows, as when a tied
+/// weight is listed twice. Its items take turns, where a node's operands are all read first.
+bool items_interfere(const Stack& stack, std::span<const Position> positions,
+                     const std::vector<bool>& writes) {
+  std::unordered_multimap<const c10::StorageImpl*, std::pair<int32_t, plan::Span>> written;
+  for (const Position position : positions) {
+    if (position.item >= 0 && writes[position.index]) {
+      const at::Tensor target = tensor_at(stack, position);
+      written.insert(
+          {target.storage().unsafeGetStorageImpl(), {position.item, geometry_of(target).span()}});
+    }
+  }
+  return !written.empty() && std::ranges::any_of(positions, [&](Position position) {
+    const at::Tensor operand = tensor_at(stack, position);
+    const plan::Span span = geometry_of(operand).span();
+    const auto [first, last] = written.equal_range(operand.storage().unsafeGetStorageImpl());
+    return std::any_of(first, last, [&](const auto& entry) {
+      return entry.second.first != position.item && entry.second.second.overlaps(span);
+    });
+  });
+}
+
 /// Whether a real tensor holds 0, 1, 2, ... along its one long dimension.
 bool counts_up(const at::Tensor& index) {
   const auto sizes = index.sizes();
-  if (index.scalar_type() != at::kLong || index.numel() < 2 ||
+  if (index.scalar_type() != at::kLong || index.is_meta() || index.numel() < 2 ||
       std::ranges::find(sizes, index.numel()) == sizes.end()) {
     return false;
   }
@@ -50,8 +73,8 @@ bool should_wait(const Kernel& kernel, const Stack& stack) {
     const at::Tensor operand = tensor_at(stack, position);
     borrowed += operand.storage().resizable() ? 0 : operand.numel();
   }
-  return made >= kLargeBytes && !kernel.rule.factors.empty() &&
-         kernel.results[0].geometry.numel() > 4 * borrowed;
+  return made >= kLargeBytes && !kernel.elements[0].device.is_meta() &&
+         !kernel.rule.factors.empty() && kernel.results[0].geometry.numel() > 4 * borrowed;
 }
 
 bool grows_storage(const rules::Call& call) {
@@ -66,6 +89,45 @@ bool grows_storage(const rules::Call& call) {
          static_cast<int64_t>(self.storage().nbytes());
 }
 
+/// `set_` looks at the data of both storages unless they are one, so it is given its storage first.
+void set_storage(const rules::Call& call, Stack& stack) {
+  const at::Tensor self = call.tensor("self");
+  const c10::Storage before = self.storage();
+  c10::Storage after = storage_without_data(0, before.device());
+  if (call.has("source")) {
+    const c10::IValue& source = call["source"];
+    after = source.isTensor() ? source.toTensor().storage() : source.toStorage();
+  }
+  if (after.device() == before.device()) {
+    self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(after));
+  }
+  try {
+    call.op().callBoxed(stack);
+  } catch (...) {
+    self.unsafeGetTensorImpl()->set_storage_keep_dtype(before);
+    throw;
+  }
+}
+
+/// Puts a result into an `out=` argument. One of another shape takes the result's strides too.
+void deliver(const at::Tensor& result, const at::Tensor& out) {
+  if (out.has_storage() && out.storage().nbytes() == 0) {
+    out.set_(result);
+    return;
+  }
+  if (out.sizes() != result.sizes()) {
+    out.resize_(result.sizes()).as_strided_(result.sizes(), result.strides());
+  }
+  out.copy_(result);
+}
+
+/// Whether the call wants no more of real operands than their shapes, as in `x.to("meta")`.
+bool leaves_for_meta(const rules::Call& call) {
+  return call.has("device") && call["device"].isDevice() && call["device"].toDevice().is_meta() &&
+         call.has("self") && call["self"].isTensor() && is_strided(call.tensor("self")) &&
+         !call.tensor("self").is_meta();
+}
+
 }  // namespace
 
 void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
@@ -76,6 +138,7 @@ void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
   Pending pending{op, *info, stack, tensor_positions(stack)};
   for (const Position position : pending.positions) {
     const at::Tensor operand = pending.operand(position);
+    settle_twins(operand, info->name);
     pending.is_traced |= storages_.is_traced(operand);
     if (is_strided(operand) && !storages_.is_pending(operand)) {
       check_unlocked(*operand.storage().unsafeGetStorageImpl());  // Dropped, or another block's.
@@ -105,7 +168,20 @@ void Recorder::view(Pending& pending) {
   const at::Tensor base =
       pending.positions.empty() ? at::Tensor() : pending.operand(pending.positions[0]);
   pending.op.callBoxed(pending.stack);
-  Tracked* tracked = pending.is_traced ? storages_.find(base) : nullptr;
+  if (!base.defined()) {
+    return;
+  }
+  // The kernels of sparse and nested tensors reach their dense parts with no operator.
+  const auto& first = pending.stack[0];
+  if (first.isTensor() && is_strided(first.toTensor()) != is_strided(base)) {
+    expose(is_strided(base) ? base : first.toTensor(), pending.info.name);
+  } else if (pending.is_traced) {
+    note_lossy_views(pending, base);
+  }
+}
+
+void Recorder::note_lossy_views(const Pending& pending, const at::Tensor& base) {
+  Tracked* tracked = storages_.find(base);
   if (tracked == nullptr || tracked->segments.size() != 1) {
     return;
   }
@@ -131,23 +207,35 @@ void Recorder::view(Pending& pending) {
 void Recorder::change_metadata(Pending& pending) {
   const at::Tensor self = pending.stack[0].toTensor();
   remember_data(self);
-  if (Tracked* tracked = storages_.find(self)) {
-    if (grows_storage(pending.call())) {
-      settle(*tracked, pending.info.name);
-    }
-    storages_.protect(*tracked, {});
+  if (Tracked* tracked = storages_.find(self);
+      tracked != nullptr && grows_storage(pending.call())) {
+    settle(*tracked, pending.info.name);
   }
-  pending.op.callBoxed(pending.stack);
+  if (pending.info.name == "aten::set_" && is_strided(self)) {
+    set_storage(pending.call(), pending.stack);
+  } else {
+    pending.op.callBoxed(pending.stack);
+  }
 }
 
 void Recorder::remember_data(const at::Tensor& tensor) {
-  const Tracked* tracked = storages_.find(tensor);
+  Tracked* tracked = storages_.find(tensor);
   if (tracked == nullptr || tracked->birth == Tracked::Birth::Before) {
     journal_.remember_data(tensor);
+  }
+  if (tracked != nullptr) {
+    storages_.protect(*tracked, {});  // The tensor's version no longer speaks for this storage.
   }
 }
 
 void Recorder::compute(Pending& pending) {
+  if (pending.is_traced && leaves_for_meta(pending.call())) {
+    const at::Tensor self = pending.call().tensor("self");
+    pending.stack[pending.call().index("self")] = at::Tensor(
+        at::detail::empty_strided_meta(self.sizes(), self.strides(), self.scalar_type()));
+    pending.op.callBoxed(pending.stack);
+    return;
+  }
   if (pending.is_traced &&
       (lower(pending) || (pending.info.role == Role::Out && write_out(pending)))) {
     return;
@@ -206,6 +294,9 @@ bool Recorder::write_out(Pending& pending) {
   const auto inputs = static_cast<ptrdiff_t>(functional->schema().arguments().size());
   Stack results(pending.stack.begin(), pending.stack.begin() + inputs);
   Stack outs(pending.stack.begin() + inputs, pending.stack.end());
+  if (!std::ranges::all_of(outs, &c10::IValue::isTensor)) {
+    return false;
+  }
   bool done = false;
   frontend_.intercept([&] {
     functional->callBoxed(results);
@@ -213,13 +304,7 @@ bool Recorder::write_out(Pending& pending) {
     const auto dtype = [](const c10::IValue& value) { return value.toTensor().scalar_type(); };
     done = pending.info.is_seeded || std::ranges::equal(results, outs, {}, dtype, dtype);
     for (size_t i = 0; done && i < outs.size(); ++i) {
-      const at::Tensor& out = outs[i].toTensor();
-      const at::Tensor& result = results[i].toTensor();
-      if (out.numel() == 0) {
-        out.set_(result);
-      } else {
-        (out.sizes() == result.sizes() ? out : out.resize_(result.sizes())).copy_(result);
-      }
+      deliver(results[i].toTensor(), outs[i].toTensor());
     }
   });
   if (done) {
@@ -232,15 +317,17 @@ bool Recorder::can_record(const Pending& pending) const {
   if (pending.info.role != Role::Compute || pending.info.draws(pending.call())) {
     return false;
   }
-  return std::ranges::all_of(pending.positions, [&](Position position) {
+  const auto can_wait = [&](Position position) {
     const at::Tensor operand = pending.operand(position);
-    if (!is_strided(operand) || operand.is_meta()) {
+    if (!is_strided(operand) || (operand.is_meta() && !pending.is_traced)) {
       return false;
     }
     const Tracked* tracked = storages_.find(operand);
     const bool is_exposed = tracked != nullptr && tracked->is_exposed;
     return !pending.info.writes[position.index] || (!overlaps_itself(operand) && !is_exposed);
-  });
+  };
+  return std::ranges::all_of(pending.positions, can_wait) &&
+         !items_interfere(pending.stack, pending.positions, pending.info.writes);
 }
 
 KernelPtr Recorder::kernel_for(const Pending& pending, std::exception_ptr& failure) {
@@ -330,6 +417,7 @@ void Recorder::split(const at::Tensor& tensor, int64_t dim) {
       rows > 1 && tensor.numel() > 0
           ? plan::Layout{static_cast<int32_t>(dim), static_cast<int32_t>(rows), 1}
           : plan::Layout{};
+  settle_twins(tensor, "split");
   if (!storages_.is_pending(tensor)) {
     check_unlocked(*tensor.storage().unsafeGetStorageImpl());
   } else if (storages_.mark_pending(tensor, batch)) {

@@ -45,6 +45,10 @@ class Recorder final : private rules::Tracer {
   void split(const at::Tensor& tensor, int64_t dim);
   /// Computes what is pending in a storage, and puts it there.
   void settle(Tracked& tracked, const std::string& cause);
+  /// Makes the writes that wait to reach the tensor's memory through another storage.
+  void settle_twins(const at::Tensor& tensor, const std::string& cause);
+  /// Settles a tensor, and makes all later writes to it at once.
+  void expose(const at::Tensor& tensor, const std::string& cause);
   void remember_data(const at::Tensor& tensor);
 
  private:
@@ -73,6 +77,7 @@ class Recorder final : private rules::Tracer {
   bool draws_by_counter(const at::Tensor& tensor) override;
 
   void view(Pending& pending);
+  void note_lossy_views(const Pending& pending, const at::Tensor& base);
   void change_metadata(Pending& pending);
   bool write_out(Pending& pending);
   void compute(Pending& pending);
@@ -82,6 +87,7 @@ class Recorder final : private rules::Tracer {
   void record(Pending& pending, const Kernel& kernel);
   Lineage lineage_of(const Pending& pending);
   Stack real_arguments(const Pending& pending);
+  void protect_target(const at::Tensor& target, bool may_resize);
   void run_at_once(Pending& pending);
   void note_history(const Pending& pending, bool is_split, std::span<const at::Tensor> results);
 

@@ -1,5 +1,9 @@
 #include "record/storages.h"
 
+#include <ATen/MapAllocator.h>
+
+#include <bit>
+
 #include "aten/internals.h"
 #include "record/kernels.h"
 
@@ -13,6 +17,21 @@ constexpr const char* kWaitingMessage =
 at::Tensor bytes_in(const c10::Storage& storage, plan::Span span) {
   const TensorType type = bytes_type(span, storage.device());
   return tensor_over(borrow_data(storage), type.geometry, type.element);
+}
+
+/// `Storage::is_alias_of` looks at the data, and so throws for a storage that waits.
+bool is_same(const c10::Storage& a, const c10::Storage& b) {
+  return a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl();
+}
+
+plan::Span addresses_of(const c10::Storage& storage) {
+  const auto begin = std::bit_cast<intptr_t>(borrow_data(storage).data());
+  return {begin, begin + static_cast<int64_t>(storage.nbytes())};
+}
+
+/// Shared memory is left out: it is how a loader's workers hand their batches over for good.
+bool is_lent(const c10::Storage& storage) {
+  return !storage.resizable() && at::MapAllocator::fromDataPtr(storage.data_ptr()) == nullptr;
 }
 
 /// The span of a view with gaps, widened to whole steps of its outermost dimension where the
@@ -90,6 +109,32 @@ bool Storages::is_traced(const at::Tensor& tensor) {
   return tracked != nullptr &&
          (!tracked->segments.empty() ||
           (!tracked->marks.empty() && tracked->marks.find(geometry_of(tensor))));
+}
+
+Tracked* Storages::pending_twin(const at::Tensor& tensor) {
+  if (loans_.empty() || !is_strided(tensor)) {
+    return nullptr;
+  }
+  const plan::Span addresses = addresses_of(tensor.storage());
+  const auto twin = std::ranges::find_if(loans_, [&](const Loan& loan) {
+    return loan.waiting.overlaps(addresses) && !is_same(loan.storage, tensor.storage());
+  });
+  return twin == loans_.end() ? nullptr : by_address_.at(twin->storage.unsafeGetStorageImpl());
+}
+
+Storages::Loan* Storages::find_loan(const c10::Storage& storage) {
+  const auto found = std::ranges::find_if(
+      loans_, [&](const Loan& loan) { return is_same(loan.storage, storage); });
+  return found == loans_.end() ? nullptr : &*found;
+}
+
+void Storages::start_waiting(const c10::Storage& storage) {
+  if (is_lent(storage)) {
+    Loan* loan = find_loan(storage);
+    (loan != nullptr ? *loan : loans_.emplace_back(Loan{storage, {}})).waiting =
+        addresses_of(storage);
+  }
+  lock(*storage.unsafeGetStorageImpl(), kWaitingMessage);
 }
 
 ValueId Storages::add_input(const at::Tensor& tensor, const TensorType& type, plan::Layout batch,
@@ -186,10 +231,11 @@ ValueId Storages::read(const at::Tensor& tensor) {
 void Storages::write(const at::Tensor& tensor, ValueId value) {
   const TensorType type = type_of(tensor);
   const plan::Span span = type.geometry.span();
+  Tracked& tracked = track(tensor);
   if (span.size() == 0) {
+    protect(tracked, span);  // Its version moves all the same.
     return;
   }
-  Tracked& tracked = track(tensor);
   const bool was_waiting = !tracked.segments.empty();
   const auto inside = [&](const Segment& segment) { return span.contains(segment.span); };
   const auto straddles = [&](const Segment& segment) {
@@ -206,7 +252,7 @@ void Storages::write(const at::Tensor& tensor, ValueId value) {
     source->was_written = true;
   }
   if (!was_waiting) {
-    lock(*tensor.storage().unsafeGetStorageImpl(), kWaitingMessage);
+    start_waiting(tensor.storage());
   }
   if (tracked.tensor.expired()) {
     tracked.tensor = WeakTensor((tensor.is_view() ? tensor._base() : tensor).getIntrusivePtr());
@@ -287,30 +333,35 @@ void Storages::install(Tracked& tracked, std::vector<at::Tensor> data) {
   tracked.has_data = true;
   tracked.segments.clear();
   unlock(*storage.unsafeGetStorageImpl());
+  if (Loan* loan = find_loan(storage)) {
+    loan->waiting = {};
+  }
 }
 
-void Storages::abandon(Tracked& tracked, const std::string& message) {
+void Storages::drop(Tracked& tracked, const std::string& message) {
   const auto storage = tracked.storage.lock();
   if (storage && !tracked.segments.empty()) {
-    if (tracked.has_data && tracked.birth == Tracked::Birth::Before) {
-      unlock(*storage);
-    } else {
-      lock(*storage, message);
-    }
+    lock(*storage, message);
   }
   tracked.segments.clear();
 }
 
-void Storages::restore(Tracked& tracked) {
+void Storages::roll_back(Tracked& tracked, const std::string& message) {
   const c10::Storage storage(tracked.storage.lock());
+  if (!storage || !tracked.has_data) {
+    drop(tracked, message);
+    return;
+  }
+  if (!std::exchange(tracked.segments, {}).empty()) {
+    unlock(*storage.unsafeGetStorageImpl());
+  }
   const KernelScope scope;
-  for (auto backup = tracked.backups.rbegin(); storage && backup != tracked.backups.rend();
-       ++backup) {
-    if (backup->span.end <= static_cast<int64_t>(storage.nbytes())) {
-      bytes_in(storage, backup->span).copy_(backup->bytes);
+  for (; !tracked.backups.empty(); tracked.backups.pop_back()) {
+    const Tracked::Backup& backup = tracked.backups.back();
+    if (backup.span.end <= static_cast<int64_t>(storage.nbytes())) {
+      bytes_in(storage, backup.span).copy_(backup.bytes);
     }
   }
-  tracked.backups.clear();
 }
 
 }  // namespace wholebatch::record

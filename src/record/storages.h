@@ -9,6 +9,11 @@
 // segment. A real storage has one wherever a write waits. Reading a tensor is a view of a segment,
 // and writing one gives the segment a new value. So view operators need no recording at all, and
 // every alias sees every write.
+//
+// Note [Lent memory]
+// The memory under `torch.from_numpy` outlives its storage, and can lie under several storages at
+// once. So a storage with a pending write to such memory is held to the end of the block, and
+// the write is made before any other storage shows the same bytes.
 
 #include <memory>
 #include <unordered_map>
@@ -46,7 +51,7 @@ struct Tracked {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   Birth birth = Birth::Before;
   bool has_data = true;
-  /// Its pointer was handed out in this block, so writes to it cannot wait.
+  /// Its pointer was handed out, or it is part of a sparse tensor, so writes to it cannot wait.
   bool is_exposed = false;
   /// Its autograd history passes through split operators.
   bool differentiates_batch = false;
@@ -76,6 +81,8 @@ class Storages {
   bool is_pending(const at::Tensor& tensor);
   /// Whether operators on it are recorded: it is pending, or it was split.
   bool is_traced(const at::Tensor& tensor);
+  /// Another storage with a pending write to the tensor's memory. See Note [Lent memory].
+  Tracked* pending_twin(const at::Tensor& tensor);
 
   ValueId read(const at::Tensor& tensor);
   /// `value` has the type of a dense copy of `tensor`.
@@ -88,12 +95,20 @@ class Storages {
   void protect(Tracked& tracked, plan::Span span);
   /// Gives a storage the data of its segments, one tensor each, and ends its wait.
   void install(Tracked& tracked, std::vector<at::Tensor> data);
-  /// Ends a storage's wait without its pending data. One with no other data throws `message`.
-  static void abandon(Tracked& tracked, const std::string& message);
-  /// Undoes what was written at once.
-  static void restore(Tracked& tracked);
+  /// Ends a storage's wait without its pending data. Using it then throws `message`.
+  static void drop(Tracked& tracked, const std::string& message);
+  /// Forgets the pending writes and undoes the others. A storage with no data is dropped.
+  static void roll_back(Tracked& tracked, const std::string& message);
 
  private:
+  struct Loan {
+    c10::Storage storage;
+    /// Its addresses, while a write to it is pending.
+    plan::Span waiting;
+  };
+
+  Loan* find_loan(const c10::Storage& storage);
+  void start_waiting(const c10::Storage& storage);
   ValueId add_input(const at::Tensor& tensor, const TensorType& type, plan::Layout batch,
                     Descent descent);
   Segment& covering_segment(Tracked& tracked, const at::Tensor& tensor, plan::Span span);
@@ -106,6 +121,7 @@ class Storages {
   std::vector<std::unique_ptr<Tracked>> tracked_;
   /// A weak reference keeps an address from being used again, so addresses are safe keys.
   std::unordered_map<const c10::StorageImpl*, Tracked*> by_address_;
+  std::vector<Loan> loans_;
   size_t next_sweep_at_ = 0;
 };
 
