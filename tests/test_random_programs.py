@@ -1,0 +1,86 @@
+"""Random programs give what plain PyTorch gives. `--programs N` runs more of them."""
+
+import pytest
+import torch
+
+import wholebatch as wb
+from programs import SHARES_WITH_DRAWS, execute, make_inputs, write_program
+from support import assert_same, snapshot
+
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore")]
+
+#: Tens of operators in a row, differentiated twice, each of which may magnify rounding a little.
+TOLERANCE = 1e-8
+#: Several equal another size of the inputs, so that the batch cannot be told by its size.
+ROWS = (2, 3, 4, 5, 6, 8, 7, 1, 4, 12, 5)
+
+
+def pytest_generate_tests(metafunc):
+    first, count = (metafunc.config.getoption(name) for name in ("--first-program", "--programs"))
+    share = 1 if "any_micro_batch" in metafunc.function.__name__ else 4
+    metafunc.parametrize("seed", range(first, first + count // share))
+
+
+@pytest.fixture(autouse=True)
+def on_device(device):
+    torch.set_default_device(None if device.type == "cpu" else device)
+    yield
+    torch.set_default_device(None)
+
+
+def outcome(source, inputs, **options):
+    with wb.budget(**options) as run:
+        result = wb.keep(execute(source, inputs))
+    return snapshot(result=result, inputs=inputs), run.report
+
+
+def test_any_micro_batch_gives_the_plain_result(seed):
+    rows = ROWS[seed % len(ROWS)]
+    source = write_program(seed, rows)
+    print(source)
+    expected, _ = outcome(source, make_inputs(seed, rows), enabled=False)
+    for micro_batch in (1, 3, None):
+        actual, _ = outcome(source, make_inputs(seed, rows), micro_batch=micro_batch)
+        assert_same(actual, expected, TOLERANCE)
+
+
+def test_an_exception_undoes_a_program(seed):
+    source = write_program(seed, rows=6)
+    print(source)
+    inputs = make_inputs(seed, rows=6)
+    before = snapshot(inputs=inputs)
+    with pytest.raises(KeyboardInterrupt):
+        outcome(f"{source}\nraise KeyboardInterrupt", inputs, micro_batch=4)
+    assert_same(snapshot(inputs=inputs), before, tolerance=0)
+
+
+def test_draws_are_those_of_pytorch_or_else_the_same_in_any_plan(seed):
+    rows = ROWS[seed % len(ROWS)]
+    source = write_program(seed, rows, SHARES_WITH_DRAWS)
+    print(source)
+    for first, second in [({"enabled": False}, {"random": "torch"}), ({}, {})]:
+        expected, _ = outcome(source, make_inputs(seed, rows), **first)
+        actual, _ = outcome(source, make_inputs(seed, rows), micro_batch=2, **second)
+        assert_same(actual, expected, TOLERANCE)
+
+
+def test_the_tightest_budget_gives_the_plain_result_and_tighter_ones_change_nothing(seed, tmp_path):
+    rows = 1001 + seed % 4
+    source = write_program(seed, rows)
+    print(source)
+    expected, _ = outcome(source, make_inputs(seed, rows), enabled=False)
+    inputs, memory = make_inputs(seed, rows), 20_000
+    before = snapshot(inputs=inputs)
+    while True:
+        try:
+            actual, report = outcome(
+                source, inputs, memory=memory, spill=tmp_path if seed % 2 else None
+            )
+            break
+        except wb.BudgetError as error:
+            assert error.needed_bytes > memory
+            memory = max(error.needed_bytes, memory * 5 // 4)
+        assert_same(snapshot(inputs=inputs), before, tolerance=0)
+        inputs = make_inputs(seed, rows)
+    assert_same(actual, expected, TOLERANCE)
+    assert report.peak_bytes <= memory
