@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -82,6 +83,9 @@ class _EagerStance:
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
     """Runs compiled functions as they were written, since compiled kernels need real memory."""
+    if "torch._dynamo" not in sys.modules:  # Nothing is compiled yet, and the import is large.
+        yield
+        return
     with _EagerStance.lock:
         if _EagerStance.users == 0:
             try:
