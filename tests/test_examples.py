@@ -1,4 +1,4 @@
-"""Each example runs briefly on generated data, and prints what it does in plain PyTorch."""
+"""Each example runs briefly on generated data, and gives the same figures however it is split."""
 
 import importlib
 import re
@@ -89,3 +89,34 @@ def test_seq2seq_takes_its_phrases_from_the_named_file(run, tmp_path):
     text.write_text("north south east west\n" * 11)
     output = run("seq2seq_maml", *SEQ2SEQ, "--text", text, "--workers=0", "--plain")
     assert "'north south east west' -> " in output
+
+
+def test_finetune_gpt2_learns_the_named_text_alike_under_two_budgets(run, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", "Ġ", *"abc"])}
+    transformers.GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=5, **sizes)).save_pretrained(
+        tmp_path
+    )
+    (tmp_path / "text.txt").write_text("".join("abc " * n + "\n\n" for n in range(1, 34)))
+
+    args = ["finetune_gpt2", "--model", tmp_path, "--text", tmp_path / "text.txt", "--steps=3"]
+    output = run(*args, "--memory=4MiB", "--device=cpu", "--output", tmp_path / "tuned")
+    assert_same_figures(": loss", output, run(*args, "--device=cpu"))
+    assert figures(": loss", output)[-1] < figures(": loss", output)[0]
+    assert (tmp_path / "tuned" / "config.json").exists()
+
+
+def test_finetune_resnet_trains_on_a_folder_alike_under_two_budgets(run, omniglot, tmp_path):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path)
+    images = omniglot / "images_background" / "alphabet"
+
+    args = ["finetune_resnet", f"--model=local-dir:{tmp_path}", "--size=64", "--steps=2"]
+    args += ["--images", images, "--device=cpu"]
+    output = run(*args, "--memory=16MiB", "--output", tmp_path / "tuned.pt")
+    assert_same_figures(": loss", output, run(*args))
+    assert torch.load(tmp_path / "tuned.pt")["fc.bias"].shape == (6,)
+    with pytest.raises(SystemExit):
+        run(*args, "--images", images / "character0")
