@@ -148,11 +148,7 @@ class PlainAttention {
 
 Returns lower_dropout_attention(const Call& call, Tracer& tracer) {
   const double rate = call.number("dropout_p");
-  const auto by_counter = [&](const char* name) {
-    return call.has(name) && tracer.draws_by_counter(call.tensor(name));
-  };
-  if (rate == 0 || call.flag("return_debug_mask") ||
-      std::ranges::none_of(std::array{"query", "key", "value", "attn_bias"}, by_counter)) {
+  if (rate == 0 || call.flag("return_debug_mask") || !draws_by_counter(call, tracer)) {
     return std::nullopt;
   }
   const PlainAttention plain(call);

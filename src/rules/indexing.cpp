@@ -227,6 +227,8 @@ void add_indexing(Table& table) {
   table.rule({"searchsorted"}, searchsorted);
   table.rule({"bucketize", "isin"}, "0:. -> .");
   table.lower({"_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"}, decompose);
+  // The shapes of what they save for their backward depend on the device and on the mode.
+  table["_embedding_bag"].runs_at_once = table["_embedding_bag_forward_only"].runs_at_once = true;
   table.rule({"embedding"}, "indices:. -> ._");
   table.rule({"embedding_dense_backward"}, embedding_backward);
 }

@@ -24,6 +24,10 @@ Describe spatial(int count) {
   };
 }
 
+Stack like_input_size(const Call& call) {
+  return {call.tensor("grad_output").new_empty(call["input_size"].toIntVector())};
+}
+
 // cuDNN's sampler is bilinear, pads with zeros, and aligns corners.
 Returns lower_cudnn_sampler(const Call& call, Tracer& /*tracer*/) {
   return Stack{at::grid_sampler_2d(call.tensor("self"), call.tensor("grid"), 0, 0, true)};
@@ -57,8 +61,11 @@ void add_layers(Table& table) {
                  "adaptive_max_pool3d", "reflection_pad3d", "replication_pad3d",
                  "upsample_nearest3d", "upsample_trilinear3d", "_upsample_nearest_exact3d"},
                 3);
+  table["_upsample_bicubic2d_aa_backward"].meta = like_input_size;
+  table["_upsample_lanczos2d_aa_backward"].meta = like_input_size;
   table.rule({"max_unpool2d", "fractional_max_pool2d_backward"}, spatial(2));
   table.rule({"max_unpool3d", "fractional_max_pool3d_backward"}, spatial(3));
+  table["fractional_max_pool3d_backward"].meta = like_self;
   table.rule({"fractional_max_pool2d"}, "self:nc__ random_samples:nc_ -> nc__ nc__");
   table.rule({"fractional_max_pool3d"}, "self:nc___ random_samples:nc_ -> nc___ nc___");
 

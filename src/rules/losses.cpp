@@ -111,10 +111,44 @@ Entry margin_loss_backward(const std::string& rest) {
     }
     builder.copies_to_contiguous();
   };
-  const auto like_self = [](const Call& call) {
-    return Stack{call.tensor("self").new_empty(call.tensor("self").sizes())};
-  };
   return {.describe = describe, .lower = lower_margin_loss_backward, .meta = like_self};
+}
+
+/// The meta kernel gives a single sample's loss a dimension that the kernels do not.
+void fix_multilabel(const Call& call, at::Device /*device*/, Stack& returns) {
+  if (call.tensor("self").dim() < 2) {
+    returns[0] = returns[0].toTensor().new_empty({});
+  }
+}
+
+// CTC passes its backward a table as wide as the longest target of the micro-batch. That is opaque,
+// and recorded with the width of the padded targets. Targets laid end to end have no batch.
+Stack ctc_shapes(const Call& call) {
+  const Tensor scores = call.tensor("log_probs");
+  const Tensor targets = call.tensor("targets");
+  TORCH_CHECK_NOT_IMPLEMENTED(scores.dim() == 3 && targets.dim() == 2,
+                              "the targets are not padded");
+  return {scores.new_empty({scores.size(1)}),
+          scores.new_empty({scores.size(1), scores.size(0), 2 * targets.size(1) + 1})};
+}
+
+void ctc(Builder& builder) {
+  builder.pattern("log_probs:_n_ targets:n_ input_lengths:n target_lengths:n -> n n__");
+  builder.kernel().results[1].opaque = true;
+  builder.copies_to_contiguous();
+}
+
+Stack ctc_backward_shapes(const Call& call) {
+  return {call.tensor("log_probs").new_empty(call.tensor("log_probs").sizes())};
+}
+
+void ctc_backward(Builder& builder) {
+  builder.pattern(
+      "0:n log_probs:_n_ targets:n_ input_lengths:n target_lengths:n neg_log_likelihood:n "
+      "log_alpha:n__ -> _n_");
+  const int32_t table = builder.operand("log_alpha");
+  builder.kernel().operands[table].workspace = builder.operand_geometry(table).bytes();
+  builder.copies_to_contiguous();
 }
 
 }  // namespace
@@ -136,9 +170,12 @@ void add_losses(Table& table) {
   table.rule({"multi_margin_loss"}, "self:n_ target:n -> n");
   table.rule({"multilabel_margin_loss_forward"}, "self:n_ target:n_ -> n n_");
   table.lower({"multi_margin_loss", "multilabel_margin_loss_forward"}, lower_loss);
+  table["multilabel_margin_loss_forward"].fix_returns = fix_multilabel;
   table["multi_margin_loss_backward"] = margin_loss_backward("self:n_ target:n -> n_");
   table["multilabel_margin_loss_backward"] =
       margin_loss_backward("self:n_ target:n_ is_target:n_ -> n_");
+  table["_ctc_loss.Tensor"] = {.describe = ctc, .meta = ctc_shapes};
+  table["_ctc_loss_backward.Tensor"] = {.describe = ctc_backward, .meta = ctc_backward_shapes};
 }
 
 }  // namespace wholebatch::rules

@@ -46,16 +46,17 @@ void add_mm(const at::Tensor& total, const Stack& arguments) {
 /// A product of three tensors that each lack some dimensions, summed over "sumdim".
 void trilinear(Builder& builder) {
   const int64_t rank = builder.tensor("i1").dim() + std::ssize(builder["expand1"].toIntVector());
-  const auto without = [&](const std::string& dims) {
+  const auto without = [&](const char* dims) {
     Builder::Labels labels = labels_except(rank);
     for (const int64_t dim : builder[dims].toIntVector()) {
       std::erase(labels, dim < 0 ? dim + rank : dim);
     }
     return labels;
   };
-  for (const std::string number : {"1", "2", "3"}) {
-    const int32_t operand = builder.operand("i" + number);
-    builder.label_operand(operand, without("expand" + number));
+  for (const auto& [name, expand] :
+       {std::pair{"i1", "expand1"}, {"i2", "expand2"}, {"i3", "expand3"}}) {
+    const int32_t operand = builder.operand(name);
+    builder.label_operand(operand, without(expand));
     builder.kernel().operands[operand].workspace = 2 * builder.operand_geometry(operand).bytes();
   }
   builder.label_result(0, without("sumdim"), plan::Combiner::Sum);

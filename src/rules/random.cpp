@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Generator.h>
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/leaky_relu.h>
@@ -161,6 +162,22 @@ Returns lower_rrelu(const Call& call, Tracer& tracer) {
   return Stack{call.op().schema().name().ends_with('_') ? self.copy_(result) : result};
 }
 
+/// Without replacement, the samples are the first arrivals of independent exponential clocks.
+Returns lower_multinomial(const Call& call, Tracer& tracer) {
+  const Tensor self = call.tensor("self");
+  const int64_t count = call.integer("num_samples");
+  if (self.dim() != 2 || !self.is_floating_point() || count < 1 || count > self.size(1) ||
+      (count > 1 && call.flag("replacement")) || !tracer.draws_by_counter(self)) {
+    return std::nullopt;
+  }
+  const Tensor largest = self.amax(1);
+  at::_assert_async((self.amin(1).ge(0) & largest.gt(0) & largest.isfinite()).all(),
+                    "multinomial: each row of probabilities must be finite, with none below 0 and "
+                    "one above");
+  const Tensor waits = uniform_like(call, self).log().neg();
+  return Stack{std::get<1>((self / waits).topk(count))};
+}
+
 void draw(Builder& builder) {
   builder.pointwise();
   builder.shape_only("self");
@@ -213,6 +230,7 @@ void add_random(Table& table) {
   table.lower({"bernoulli.", "bernoulli.Tensor"}, lower_bernoulli);
   table.lower({"normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor"}, lower_normal);
   table.lower({"native_dropout"}, lower_dropout);
+  table.lower({"multinomial"}, lower_multinomial);
   table.lower({"rrelu_with_noise"}, lower_rrelu);
 }
 

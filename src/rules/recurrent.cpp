@@ -261,7 +261,7 @@ Returns lower_cudnn_rnn(const Call& call, Tracer& tracer) {
   const Tensor input = call.tensor("input");
   const bool is_packed = !call["batch_sizes"].toIntVector().empty();
   if (is_packed || input.numel() == 0 ||
-      (dropout_rate(call) > 0 && !tracer.draws_by_counter(input))) {
+      (dropout_rate(call) > 0 && !draws_by_counter(call, tracer))) {
     return std::nullopt;
   }
   Tensors masks;

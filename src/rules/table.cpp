@@ -76,6 +76,16 @@ const Table& table() {
   return table;
 }
 
+bool draws_by_counter(const Call& call, Tracer& tracer) {
+  return std::ranges::any_of(tensor_positions(call.arguments()), [&](Position position) {
+    return tracer.draws_by_counter(tensor_at(call.arguments(), position));
+  });
+}
+
+Stack like_self(const Call& call) {
+  return {call.tensor("self").new_empty(call.tensor("self").sizes())};
+}
+
 Returns decompose(const Call& call, Tracer& /*tracer*/) {
   using Key = c10::DispatchKey;
   for (const Key key :

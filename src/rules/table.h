@@ -81,6 +81,12 @@ const Table& table();
 /// The rule of all operators that PyTorch tags as pointwise.
 void pointwise(Builder& builder);
 
+/// Whether a draw like any of the call's operands is counter-based.
+bool draws_by_counter(const Call& call, Tracer& tracer);
+
+/// The meta kernel of a backward operator that returns the contiguous gradient of "self".
+Stack like_self(const Call& call);
+
 /// The lowering of an operator whose own kernel, for all devices, only calls other operators.
 Returns decompose(const Call& call, Tracer& tracer);
 

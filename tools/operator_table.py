@@ -1,0 +1,88 @@
+"""Writes docs/operators.md from the engine's table of rules.
+
+python tools/operator_table.py
+"""
+
+import textwrap
+from pathlib import Path
+
+import torch
+
+from wholebatch import _C
+
+PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+
+INTRODUCTION = """\
+# Operators
+
+<!-- Written by tools/operator_table.py. -->
+
+wholebatch records ATen operators, below autograd. Whatever `torch.nn` or your own code builds from
+the operators on this page can be split, and so can its derivatives.
+
+- A **rule** says along which dimensions an operator can be cut, and how partial results combine.
+  Along any other dimension, such as a `sort` or a `cumsum` across the batch, it runs whole.
+- A **lowering** records other operators in its place. A mean over the batch becomes a sum and a
+  division, and a random operator becomes a counter-based draw.
+- **Views** need neither, since their geometry says where the batch is.
+- Any other operator takes the batch **whole**. That is exact, and `run.report.whole_ops` names it.
+  [Your own operators](custom-operators.md) can be given rules.
+
+Among those that run whole are `embedding_bag`, `pdist`, packed sequences, the `diagonal` of a
+batch-by-batch matrix, and operators whose shape depends on data, such as `masked_select`, `nonzero`
+and `unique`. `ctc_loss` splits if its targets are padded and its lengths are tensors.
+
+## How they are checked
+
+`make check-rules` runs PyTorch's OpInfo samples, and others where those have none, in float64. One
+dimension after another is taken as the batch and cut into uneven pieces. The result and its first
+and second derivatives are compared with plain PyTorch. The check fails if a rule or a lowering is
+never really used. `make test` runs a part of it, and requires that 90 % of the differentiable
+`nn.functional` entries, and of the common tensor methods, split along the batch in both directions.
+
+## On a GPU
+
+These have been checked on a CPU only, with stand-ins for the GPU's kernels.
+
+- Flash, memory-efficient and cuDNN attention run their fused kernel on each micro-batch. With
+  dropout they are lowered to plain operators, so a micro-batch holds its attention weights.
+- cuDNN's RNNs are unrolled into fused cells, which the backward pass computes once more.
+- cuDNN's and MIOpen's batch norm are lowered as on a CPU, to a statistic and its application.
+- `native_dropout` and the fused RMS norm are lowered to plain operators.
+"""
+
+
+def operators_by_entry() -> dict[str, list[torch._ops.OpOverload]]:
+    """The entries that some operator of this PyTorch leads to, with those operators."""
+    found: dict[str, list[torch._ops.OpOverload]] = {}
+    for name in sorted(torch._C._dispatch_get_all_op_names()):
+        if name.startswith(("aten::", "wholebatch::")):
+            op = overload_named(name)
+            found.setdefault(_C.table_entry_of(op), []).append(op)
+    del found[""]
+    return found
+
+
+def overload_named(name: str) -> torch._ops.OpOverload:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def page() -> str:
+    """Depends on the table alone, and not on the version of PyTorch."""
+    ours = {name for name, ops in operators_by_entry().items() if ops[0].namespace != "aten"}
+    entries = {(name.rstrip("."), use) for name, use in _C.table_entries() if name not in ours}
+    names = sorted({name for name, _ in entries}, key=lambda name: (name.strip("_"), name))
+    uses = {name: [use for use in ("rule", "lowering") if (name, use) in entries] for name in names}
+    rows = [f"| `{name}` | {' and '.join(uses[name])} |" for name in names]
+    note = (
+        "Every operator that PyTorch tags as `pointwise` has a rule, and is not listed. A name "
+        "without an overload also stands for the in-place and `out=` forms."
+    )
+    table = "\n".join(["| Operator | Has |", "|---|---|", *rows])
+    return f"{INTRODUCTION}\n## The table\n\n{textwrap.fill(note, 100)}\n\n{table}\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
