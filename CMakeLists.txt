@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(wholebatch LANGUAGES CXX)
 
 option(WHOLEBATCH_TESTS "Build the C++ tests" OFF)
-option(WHOLEBATCH_WERROR "Treat warnings as errors" OFF)
+option(WHOLEBATCH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -13,8 +13,13 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
-                    $<$<BOOL:${WHOLEBATCH_WERROR}>:-Werror>)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(WHOLEBATCH_SANITIZE)
+  # PyTorch hides the type information that the vptr check would look for.
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O0 -g1 -D_GLIBCXX_ASSERTIONS)
+  add_link_options(${sanitizers})
+endif()
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)

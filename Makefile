@@ -8,9 +8,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # A compiler that includes PyTorch's headers takes over a gigabyte.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
 
+SANITIZED_TESTS ?= tests/test_random_programs.py
 CXX_FILES := $(shell find include src python/csrc tests/cpp -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test lint format clean
+.PHONY: build demo test test-long check-rules sanitize lint format clean
 .DEFAULT_GOAL := test
 
 build: .venv/built
@@ -22,6 +23,25 @@ demo: build
 test: build .venv/test-tools
 	$(BUILD)/plan_tests
 	$(BIN)/python -m pytest
+
+test-long: build .venv/test-tools
+	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest tests/test_random_programs.py --programs 2000
+
+check-rules: build .venv/test-tools
+	$(BIN)/python tools/check_rules.py
+
+# Python itself is not instrumented, so the runtime is preloaded. -S hides the ordinary build.
+sanitize: .venv/test-tools
+	$(PIP) install -q --no-build-isolation --no-deps --upgrade --target build/sanitize/site . \
+		--config-settings=build-dir=build/sanitize --config-settings=install.strip=false \
+		--config-settings=cmake.define.WHOLEBATCH_TESTS=ON \
+		--config-settings=cmake.define.WHOLEBATCH_SANITIZE=ON
+	build/sanitize/plan_tests
+	ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		PYTHONPATH=build/sanitize/site:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
+		$(BIN)/python -S -m pytest --capture=sys $(SANITIZED_TESTS)
 
 lint: build .venv/lint-tools
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -49,7 +69,7 @@ $(BIN)/python:
 
 .venv/test-tools: requirements/test.txt .venv/build-tools
 	@echo "==> Downloading pytest and the libraries that the tests run against, from PyPI"
-	$(PIP) install -q -r $<
+	$(PIP) install -q -r $< -c requirements/build.txt
 	$(BIN)/python tools/fetch_learn2learn.py
 	@touch $@
 

@@ -158,3 +158,18 @@ def test_running_out_of_memory_is_retried_with_smaller_micro_batches():
         assert (actual - model.weight.grad).norm() < 1e-4 * actual.norm()
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
+
+
+def test_workspace_that_was_not_predicted_is_met_with_smaller_micro_batches():
+    @torch.library.custom_op("planning_test::hungry", mutates_args=())
+    def hungry(x: torch.Tensor) -> torch.Tensor:
+        return x.repeat(8, 1)[: len(x)] * 2
+
+    hungry.register_fake(torch.empty_like)
+    wb.register_rule(hungry, "x:bc -> bc")
+    x = torch.randn(4096, 64, dtype=torch.float64)
+    with wb.budget(4 * MIB, strict=True) as run:
+        total = hungry(wb.split(x)).sum()
+    torch.testing.assert_close(total, 2 * x.sum())
+    assert run.report.peak_bytes <= 4 * MIB
+    assert run.report.sweeps[0].micro_batch < 1024

@@ -75,7 +75,7 @@ def test_the_plot_marks_the_budget(report, tmp_path):
 def test_a_model_on_the_meta_device_is_planned_like_a_real_one():
     def plan(device, width, rows, **options):
         with torch.device(device):
-            model, x, y = classifier(width), torch.empty(rows, 32), torch.zeros(rows).long()
+            model, x, y = classifier(width).eval(), torch.empty(rows, 32), torch.zeros(rows).long()
         return wb.plan(lambda x, y: F.cross_entropy(model(x), y).backward(), x, y, **options)
 
     real, imagined = plan("cpu", 512, 4000), plan("meta", 512, 4000)

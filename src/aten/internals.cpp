@@ -24,6 +24,27 @@ class Refusal final : public torch::autograd::FunctionPreHook {
   const char* message_;
 };
 
+// PyTorch 2.11 can lock a storage and has no way to unlock it. An explicit instantiation may name
+// a private member, which is how the flag is reached there.
+bool c10::StorageImpl::* lock_flag();
+
+template <bool c10::StorageImpl::* kFlag>
+struct LockFlag {
+  friend bool c10::StorageImpl::* lock_flag() { return kFlag; }
+};
+
+template struct LockFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+template <class Storage>
+void clear_access_error(Storage& storage) {
+  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
+    storage.clear_data_ptr_access_error_msg_();
+  } else {
+    storage.*lock_flag() = false;
+    storage.get_extra_meta().custom_data_ptr_error_msg_.reset();
+  }
+}
+
 }  // namespace
 
 KernelScope::KernelScope()
@@ -51,7 +72,7 @@ void lock(c10::StorageImpl& storage, const std::string& message) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
 
-void unlock(c10::StorageImpl& storage) { storage.clear_data_ptr_access_error_msg_(); }
+void unlock(c10::StorageImpl& storage) { clear_access_error(storage); }
 
 void check_unlocked(const c10::StorageImpl& storage) { static_cast<void>(storage.data()); }
 

@@ -251,6 +251,12 @@ std::vector<at::Tensor> Evaluator::run(Evaluation& evaluation, const std::string
       Overruns::get().add(evaluation.plan, room, *needed);
     } catch (const c10::OutOfMemoryError&) {
       out_of_memory = std::current_exception();
+    } catch (const std::exception& error) {
+      if (!run::Overrun::is_behind(error)) {
+        throw;
+      }
+      needed = room;
+      Overruns::get().add(evaluation.plan, room, room);
     }
     const int64_t failed = evaluation.plan->peak_bytes;
     evaluation.limits.bytes = failed - failed / 4;
@@ -263,7 +269,8 @@ std::vector<at::Tensor> Evaluator::run(Evaluation& evaluation, const std::string
       if (!needed) {
         std::rethrow_exception(out_of_memory);
       }
-      throw account_.error(spent + *needed, "the kernels' workspace on a single row",
+      // The run ended at the first allocation that was refused, and more were to come.
+      throw account_.error(spent + *needed + *needed / 4, "the kernels' workspace on a single row",
                            "Raise the budget.");
     }
     evaluation.plan = std::move(smaller);

@@ -161,7 +161,10 @@ BudgetError Reporter::does_not_fit(const Evaluation& evaluation) const {
     advice +=
         " " + to_string({whole.name, whole.where}) + " takes the whole batch for want of a rule.";
   }
-  return account_.error(account_.spent() + plan.least_bytes, what, advice);
+  // The plan leaves out small temporaries, and a user who passes this number should succeed.
+  constexpr int64_t kTemporaries = 4096;
+  const int64_t margin = plan.least_bytes / 32 + kTemporaries;
+  return account_.error(account_.spent() + plan.least_bytes + margin, what, advice);
 }
 
 void Reporter::warn() {

@@ -1,5 +1,6 @@
 #include "plan/graph.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "plan/propagate.h"
@@ -65,8 +66,13 @@ ValueId Graph::buffer(ValueId id) const {
 }
 
 int64_t Graph::bytes() const {
+  // From the resident set of long unrolled loops: a node's share of the plans, of the executor's
+  // state and of the front end's own graph. For a short step that is lost in the heap's slack.
+  constexpr int64_t kSurroundingBytes = 950;
+  constexpr int64_t kShortStep = 2048;
   return static_cast<int64_t>(nodes_.size() * sizeof(Node) + values_.size() * sizeof(Value) +
-                              operands_.capacity() * sizeof(ValueId));
+                              operands_.capacity() * sizeof(ValueId)) +
+         kSurroundingBytes * std::max<int64_t>(0, node_count() - kShortStep);
 }
 
 }  // namespace wholebatch::plan

@@ -76,7 +76,7 @@ class Graph {
   template <class Enter>
   void walk(std::span<const ValueId> roots, Enter enter) const;
 
-  /// The memory that the graph itself takes.
+  /// An estimate of the host memory that recording, planning and running the graph take.
   int64_t bytes() const;
 
  private:

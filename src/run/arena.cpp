@@ -5,6 +5,13 @@
 #include <algorithm>
 #include <memory>
 
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(data, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(data, bytes)
+#endif
+
 namespace wholebatch::run {
 namespace {
 
@@ -46,11 +53,13 @@ char* Arena::allocate(size_t bytes) {
     resident_ += region.resident[chunk] ? 0 : static_cast<int64_t>(chunk_);
     region.resident[chunk] = true;
   }
+  ASAN_UNPOISON_MEMORY_REGION(data, bytes);
   used_ += static_cast<int64_t>(bytes);
   return data;
 }
 
 void Arena::free(char* data, size_t bytes) {
+  ASAN_POISON_MEMORY_REGION(data, bytes);
   used_ -= static_cast<int64_t>(bytes);
   if (const auto next = holes_.find(data + bytes); next != holes_.end()) {
     bytes += next->second;
@@ -92,6 +101,7 @@ void Arena::unmap_idle_regions() {
     remove_hole(start, bytes);
     resident_ -= std::count(region.resident.begin(), region.resident.end(), true) *
                  static_cast<int64_t>(chunk_);
+    ASAN_UNPOISON_MEMORY_REGION(start, bytes);
     munmap(region.mapping, bytes + 2 * chunk_);
     return true;
   });

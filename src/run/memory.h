@@ -7,19 +7,26 @@
 #include <cstdint>
 #include <memory>
 #include <stdexcept>
+#include <string_view>
 
 namespace wholebatch::run {
 
 /// An allocation was refused, or found afterwards, because it goes over the limit.
 class Overrun : public std::runtime_error {
  public:
-  explicit Overrun(int64_t needed)
-      : std::runtime_error("wholebatch: over the budget"), needed_(needed) {}
+  explicit Overrun(int64_t needed) : std::runtime_error(kMessage), needed_(needed) {}
+
+  /// An overrun inside a kernel that is written in Python comes back as its message alone.
+  static bool is_behind(const std::exception& error) {
+    return std::string_view(error.what()).find(kMessage) != std::string_view::npos;
+  }
 
   /// What would have been in use.
   int64_t needed() const { return needed_; }
 
  private:
+  static constexpr const char* kMessage = "wholebatch: over the budget";
+
   int64_t needed_;
 };
 
