@@ -12,7 +12,7 @@ from torch import nn
 import wholebatch as wb
 from support import assert_exact
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:.*quantize")]
 
 # Each case gets `x`, a split [7, 4], and `w`, a real [4, 4].
 
@@ -178,6 +178,12 @@ def shallow_copies(x, w):
     return hidden
 
 
+def copies_on_write(x, w):
+    snapshot = w._lazy_clone()
+    w[0] += x.sum(0)
+    return snapshot
+
+
 def pickles(x, w):
     w[0] += x.sum(0)
     stored = pickle.dumps([x @ w, w, x])
@@ -195,6 +201,10 @@ def sparse_values(x, w):
     before = x * sparse._values()
     sparse.mul_(2)
     return scaled, before, sparse
+
+
+def quantized(x, w):
+    return torch.quantize_per_tensor((x @ w).float(), 0.1, 0, torch.qint8).dequantize()
 
 
 def error_caught_inside_the_block(x, w):
@@ -275,8 +285,10 @@ CASES = [
     callbacks_by_element,
     deep_copies,
     shallow_copies,
+    copies_on_write,
     pickles,
     sparse_values,
+    quantized,
     error_caught_inside_the_block,
     many_short_lived_tensors,
 ]

@@ -26,13 +26,12 @@ class _Session:
     """An open block: its engine, the modes that feed it, and the journal of Python state."""
 
     def __init__(self, options: _C.Options) -> None:
-        self.modes = (DispatchMode(), FunctionMode())
+        self.modes = (DispatchMode(), FunctionMode())  # type: ignore[no-untyped-call]
         self.engine = _C.Engine(options, Hooks(self.modes[0]))
         self.journal = _journal.Journal()
         self.entered = contextlib.ExitStack()
 
     def start(self) -> None:
-        self.entered.callback(self.disconnect)
         _thread.session = self
         self.entered.enter_context(_wrappers.uncompiled())
         self.modes[0].journal = self.journal
@@ -45,6 +44,10 @@ class _Session:
         for mode in self.modes:
             mode.engine = None
 
+    def leave(self) -> None:
+        self.disconnect()
+        self.entered.close()
+
     def finish(self, rehearsal: bool) -> Report:
         for tensor in self.journal.state():
             self.engine.keep(tensor)
@@ -55,6 +58,8 @@ class _Session:
         return report_of(self.engine)
 
     def abort(self) -> None:
+        """Ends the block unless it has ended well. Ctrl-C may have cut any earlier step short."""
+        self.leave()
         if self.engine.is_open():
             try:
                 self.journal.undo()
@@ -104,12 +109,13 @@ def _amount(memory: object) -> _C.Amount:
             f"wholebatch: cannot use {memory!r} as a memory budget. Give bytes, or text such as "
             '"2GiB", "500 MB" or "80%".'
         )
-    if not math.isfinite(memory) or 0 < float(memory) < 1:
+    count = float(memory)
+    if not math.isfinite(count) or 0 < count < 1:
         raise ValueError(
             f"wholebatch: cannot use {memory!r} as a memory budget: a number counts bytes. Give a "
             'share of the free memory as text, such as "80%".'
         )
-    return _C.Amount.of_bytes(max(-_MOST, min(math.floor(memory), _MOST)))
+    return _C.Amount.of_bytes(max(-_MOST, min(math.floor(count), _MOST)))
 
 
 def _row_cap(micro_batch: object) -> int | None:
@@ -208,7 +214,7 @@ class budget:
             return
         try:
             self._session = None
-            session.entered.close()
+            session.leave()
             if kind is None:
                 self._report = session.finish(self._options.rehearsal)
         finally:

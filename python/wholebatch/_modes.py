@@ -79,6 +79,11 @@ class Hooks:
 class FunctionMode(TorchFunctionMode):
     engine: _C.Engine | None = None
 
+    def __exit__(self, *_: object) -> None:
+        # PyTorch lifts the mode off its stack for each call, and Ctrl-C can leave it off.
+        if torch.overrides._get_current_function_mode() is self:
+            torch._C._pop_torch_function_stack()
+
     def __torch_function__(
         self,
         func: Function,

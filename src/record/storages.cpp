@@ -107,8 +107,8 @@ bool Storages::is_pending(const at::Tensor& tensor) {
 bool Storages::is_traced(const at::Tensor& tensor) {
   const Tracked* tracked = find(tensor);
   return tracked != nullptr &&
-         (!tracked->segments.empty() ||
-          (!tracked->marks.empty() && tracked->marks.find(geometry_of(tensor))));
+         (!tracked->segments.empty() || (!tracked->marks.empty() && is_strided(tensor) &&
+                                         tracked->marks.find(geometry_of(tensor))));
 }
 
 Tracked* Storages::pending_twin(const at::Tensor& tensor) {
@@ -129,6 +129,7 @@ Storages::Loan* Storages::find_loan(const c10::Storage& storage) {
 }
 
 void Storages::start_waiting(const c10::Storage& storage) {
+  static_cast<void>(storage.mutable_data());  // Copy-on-write memory is copied now.
   if (is_lent(storage)) {
     Loan* loan = find_loan(storage);
     (loan != nullptr ? *loan : loans_.emplace_back(Loan{storage, {}})).waiting =
