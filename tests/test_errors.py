@@ -293,3 +293,11 @@ def test_an_error_of_a_kernel_comes_when_it_runs():
     x, labels = torch.randn(10, 4), torch.tensor([0] * 9 + [7])
     with refused(model, IndexError, "out of bounds"), wb.budget(micro_batch=2):
         nn.functional.cross_entropy(model(wb.split(x)), labels).backward()
+
+
+def test_asking_whether_a_dropped_tensor_is_shared_raises_and_does_not_abort():
+    with wb.budget("1MiB"):
+        dropped = wb.split(torch.ones(100_000, 4)).sin()
+    with pytest.raises(RuntimeError, match="keep"):
+        dropped.is_shared()
+    assert torch.ones(2).share_memory_().is_shared()

@@ -236,3 +236,12 @@ _RUN_USER_CODE = {
     Tensor.__reduce_ex__,
     Tensor.__format__,
 }
+
+
+def _is_shared(storage: torch.UntypedStorage) -> bool:
+    """PyTorch's binding lets a C++ exception escape, and so aborts on a storage with no data."""
+    storage.data_ptr()  # This one raises it.
+    return bool(super(torch.UntypedStorage, storage).is_shared())
+
+
+torch.UntypedStorage.is_shared = _is_shared  # type: ignore[method-assign, assignment]

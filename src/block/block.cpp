@@ -1,7 +1,5 @@
 #include "wholebatch/block.h"
 
-#include <cstring>
-
 #include "aten/internals.h"
 #include "block/evaluator.h"
 #include "record/recorder.h"
@@ -84,9 +82,8 @@ struct Block::Parts final : record::Runner {
     } catch (const run::Overrun& overrun) {
       throw blame(what, overrun);
     } catch (const std::exception& error) {
-      // An overrun inside a kernel that is written in Python comes back as its message alone.
-      if (const run::Overrun overrun(0); std::strstr(error.what(), overrun.what()) != nullptr) {
-        throw blame(what, overrun);
+      if (run::Overrun::is_behind(error)) {
+        throw blame(what, run::Overrun(0));
       }
       throw;
     }

@@ -62,6 +62,11 @@ bool counts_up(const at::Tensor& index) {
 
 /// Whether a call with no traced operand should wait all the same.
 bool should_wait(const Kernel& kernel, const Stack& stack) {
+  // Each task of a meta-batch starts from a clone of the parameters, and should not hold it early.
+  if (kernel.method == Kernel::Method::Copy && kernel.written.empty() && kernel.grad_mode &&
+      stack[0].toTensor().requires_grad() && kernel.operands.back().reusable) {
+    return !kernel.elements[0].device.is_meta();
+  }
   int64_t made = 0;
   for (size_t result = kernel.written.size(); result < kernel.results.size(); ++result) {
     made += kernel.results[result].geometry.bytes();
