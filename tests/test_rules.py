@@ -97,6 +97,17 @@ def test_a_block_of_a_concatenation_splits_in_both_directions(float64, device):
     assert_exact(step, *views, weight, micro_batch=2, strict=True)
 
 
+@pytest.mark.parametrize("how", ["diag", "index"])
+def test_the_diagonal_of_contrastive_logits_splits(float64, device, how):
+    def step(queries, keys):
+        logits, rows = wb.split(queries) @ keys.t(), torch.arange(7, device=device)
+        matches = logits.diag() if how == "diag" else logits[rows, rows]
+        (logits.logsumexp(1) - matches).mean().backward()
+
+    leaves = [torch.randn(7, 3, device=device, requires_grad=True) for _ in range(2)]
+    assert_exact(step, *leaves, micro_batch=2, strict=True)
+
+
 def test_rrelu_scales_negative_inputs_and_their_gradients_alike(float64, device):
     x = torch.randn(101, 8, device=device, requires_grad=True)
     with wb.budget(micro_batch=7, strict=True):

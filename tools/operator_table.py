@@ -28,9 +28,10 @@ the operators on this page can be split, and so can its derivatives.
 - Any other operator takes the batch **whole**. That is exact, and `run.report.whole_ops` names it.
   [Your own operators](custom-operators.md) can be given rules.
 
-Among those that run whole are `embedding_bag`, `pdist`, packed sequences, the `diagonal` of a
-batch-by-batch matrix, and operators whose shape depends on data, such as `masked_select`, `nonzero`
-and `unique`. `ctc_loss` splits if its targets are padded and its lengths are tensors.
+Among those that run whole are `embedding_bag`, `pdist`, packed sequences, and operators whose shape
+depends on data, such as `masked_select`, `nonzero` and `unique`. `ctc_loss` splits if its targets
+are padded and its lengths are tensors. Of a batch-by-batch matrix, the copy `diag()` splits and the
+view `diagonal()` does not.
 
 ## How they are checked
 

@@ -137,6 +137,7 @@ def blocks() -> Samples:
         joined = torch.cat([first, second]).sin()
         return joined[:5] * joined[5:] + third
 
+    yield "diag", case(lambda x, y: (x @ y.t()).diag(), real(5, 3), real(5, 3))
     yield "slices of a cat", case(halves, real(5, 3), real(5, 3))
     yield (
         "cat of unequal blocks",
@@ -273,15 +274,21 @@ def gpu_layers() -> Samples:
     yield "_fused_rms_norm_backward", case(rms_backward, *args, reference=rms_gradients)
 
 
+def across_barriers(x: Tensor) -> Tensor:
+    """A read and a batch statistic, so that the backward runs in another sweep than the forward."""
+    return x * x.mean(0) * x.sum().item()
+
+
 def gpu_attention() -> Samples:
     def attend(op, *args, **kwargs):
-        return op(*args, **kwargs)[0]
+        return across_barriers(op(*args, **kwargs)[0])
 
     def by_definition(op, query, key, value, bias=None, *_, is_causal, scale, dropout_p):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            return F.scaled_dot_product_attention(
+            output = F.scaled_dot_product_attention(
                 query, key, value, bias, is_causal=is_causal, scale=scale
             )
+        return across_barriers(output)
 
     for rate in (0.0, 0.4):
         qkv = [real(5, 1, 3, 2) for _ in "qkv"]

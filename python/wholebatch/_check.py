@@ -145,8 +145,10 @@ class Case:
         ]
         for level in range(order):
             levels.append(_derivatives(levels[-1], leaves, generator, again=level + 1 < order))
-        named = [*zip(_ORDERS, levels, strict=False), ("argument", tensors)]
-        return keep({f"{kind} {i}": item for kind, items in named for i, item in enumerate(items)})
+        results: Results = {f"argument {i}": tensor for i, tensor in enumerate(tensors)}
+        for kind, items in zip(_ORDERS, levels, strict=False):
+            results |= {f"{kind} {i}": item for i, item in enumerate(items)}
+        return keep(results)
 
     def run_plain(self, order: int) -> Results:
         arguments = _trees.map_tensors(_fresh, (self.args, self.kwargs))

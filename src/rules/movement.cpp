@@ -1,5 +1,6 @@
 // Operators that move elements about, and those that work along one dimension.
 
+#include <ATen/ops/arange.h>
 #include <c10/core/WrapDimMinimal.h>
 
 #include <numeric>
@@ -82,6 +83,36 @@ Returns lower_slice_backward(const Call& call, Tracer& tracer) {
   return Stack{result};
 }
 
+// No view of a micro-batch holds the diagonal of a batch-by-batch matrix, since that starts in
+// another column each time. An index can say which.
+
+bool is_main_diagonal(const Call& call, at::IntArrayRef sizes) {
+  return sizes.size() == 2 && sizes[0] == sizes[1] && call.integer("offset") == 0 &&
+         call.dims("dim1", 2) != call.dims("dim2", 2);
+}
+
+at::Tensor count_along(const at::Tensor& like) {
+  return at::arange(like.size(0), like.options().dtype(at::kLong)).unsqueeze(1);
+}
+
+Returns lower_diagonal(const Call& call, Tracer& tracer) {
+  const at::Tensor self = call.tensor("self");
+  if (!is_main_diagonal(call, self.sizes()) || !tracer.has_batch_in(self, {0, 1})) {
+    return decompose(call, tracer);
+  }
+  const at::Tensor rows = tracer.has_batch_in(self, {0}) ? self : self.t();
+  return Stack{rows.gather(1, count_along(rows)).squeeze(1)};
+}
+
+Returns lower_diagonal_backward(const Call& call, Tracer& tracer) {
+  const at::Tensor grad = call.tensor("grad_output");
+  const std::vector<int64_t> sizes = call["input_sizes"].toIntVector();
+  if (!is_main_diagonal(call, sizes)) {
+    return decompose(call, tracer);
+  }
+  return Stack{grad.new_zeros(sizes).scatter_(1, count_along(grad), grad.unsqueeze(1))};
+}
+
 /// The gradient has the windows along "dim", and their elements along one more dimension.
 void unfold_backward(Builder& builder) {
   const int rank = builder.result_geometry(0).rank();
@@ -149,30 +180,18 @@ void add_movement(Table& table) {
     // It masks rows of minus infinity by a comparison over the whole input.
     builder.kernel().results[0].workspace = builder.result_geometry(0).numel() * 2;
   });
+  table.lower({"diagonal_copy"}, lower_diagonal);
+  table.lower({"diagonal_backward"}, lower_diagonal_backward);
   // These are a view and a copy. Some of them address their operand's storage, so they could not
   // even run whole on a copy of it.
-  table.lower({"select_scatter",
-               "slice_scatter",
-               "diagonal_scatter",
-               "as_strided_scatter",
+  table.lower({"select_scatter", "slice_scatter",  "diagonal_scatter", "as_strided_scatter",
                "diag_embed",
-               "diagonal_backward",
-               "rot90",
-               "block_diag",
-               "alias_copy",
-               "as_strided_copy",
-               "diagonal_copy",
-               "expand_copy",
-               "narrow_copy",
-               "permute_copy",
-               "split_with_sizes_copy",
-               "squeeze_copy",
-               "t_copy",
-               "transpose_copy",
-               "unbind_copy",
-               "unfold_copy",
-               "unsqueeze_copy",
-               "view_copy"},
+
+               "rot90",          "block_diag",     "alias_copy",       "as_strided_copy",
+
+               "expand_copy",    "narrow_copy",    "permute_copy",     "split_with_sizes_copy",
+               "squeeze_copy",   "t_copy",         "transpose_copy",   "unbind_copy",
+               "unfold_copy",    "unsqueeze_copy", "view_copy"},
               decompose);
 }
 

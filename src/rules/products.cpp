@@ -89,9 +89,11 @@ void size_convolution(Builder& builder, const plan::Geometry& output, int passes
       2.0 * passes * static_cast<double>(positions.numel()) * static_cast<double>(filter);
 
   const Element& element = kernel.operand_types[input].element;
+  const int64_t patches = positions.numel() / positions.sizes[1] * filter * x.itemsize;
   int64_t workspace = x.bytes() + output.bytes();
+  int64_t fixed = 2 * w.bytes();
   if (element.device.is_cpu() && (element.dtype == at::kDouble || !at::hasMKLDNN())) {
-    workspace += positions.numel() / positions.sizes[1] * filter * x.itemsize;  // Unfolded patches.
+    workspace += patches;
   } else if (element.device.is_cpu()) {
     // oneDNN works on copies that hold the channels in blocks.
     constexpr int64_t kBlock = 16;
@@ -99,9 +101,15 @@ void size_convolution(Builder& builder, const plan::Geometry& output, int passes
       return g.bytes() / g.sizes[1] * ((g.sizes[1] + kBlock - 1) / kBlock * kBlock);
     };
     workspace = blocked(x) + blocked(output);
+    // A single small row goes to the kernel that unfolds patches, unless the filter is large.
+    constexpr int64_t kSmallRow = 20480;
+    if (x.numel() / x.sizes[0] <= kSmallRow && builder.integer("groups") == 1 &&
+        (w.rank() == 3 || std::min(w.sizes.back(), w.sizes[w.rank() - 2]) <= 3)) {
+      fixed += (builder.has("output_mask") ? 2 : 1) * patches / x.sizes[0];
+    }
   }
   kernel.operands[input].workspace = workspace;
-  kernel.operands[weight].workspace = 2 * w.bytes();
+  kernel.operands[weight].workspace = fixed;
   builder.copies_to_contiguous();
 }
 

@@ -14,6 +14,8 @@
 #include <ATen/ops/threshold_backward.h>
 #include <ATen/ops/zeros_like.h>
 
+#include <span>
+
 #include "rules/table.h"
 
 namespace wholebatch::rules {
