@@ -55,9 +55,8 @@ def main() -> None:
                 first, cached = (
                     planning_seconds(step, batch, memory=memory, spill=spill) for _ in range(2)
                 )
-                print(
-                    f"{name:<30}{memory:>8}{'yes' if spill else 'no':>7}{first:>7.2f} s{cached:>7.2f} s"
-                )
+                case = f"{name:<30}{memory:>8}{'yes' if spill else 'no':>7}"
+                print(f"{case}{first:>7.2f} s{cached:>7.2f} s")
 
 
 if __name__ == "__main__":

@@ -72,10 +72,10 @@ WAYS = {"plain": plain, "accumulation loop": accumulation_loop, "wholebatch": wh
 
 
 def decode(data: bytes) -> str:
-    for mark, encoding in ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
-                           (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")):  # fmt: skip
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", errors="replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
     if b"\0" in data:
         raise ValueError("it is not text, or is UTF-16 with no byte order mark. Save it as UTF-8")
     try:
@@ -170,9 +170,8 @@ def main() -> None:
     print(f"\n{'':<18}{'peak memory':>13}{'time':>10}{'distance from plain':>22}")
     for way, outcome in outcomes.items():
         distance = (torch.tensor(outcome.moved) - reference).norm() / reference.norm()
-        print(
-            f"{way:<18}{outcome.peak_bytes / MIB:>9.0f} MiB{outcome.seconds:>8.1f} s{distance:>22.1e}"
-        )
+        peak = outcome.peak_bytes / MIB
+        print(f"{way:<18}{peak:>9.0f} MiB{outcome.seconds:>8.1f} s{distance:>22.1e}")
     print(
         "\nMemory is the growth of the resident set. Distance is that between the final weights,\n"
         "over how far the plain run's weights moved. About 1e-6 is float32 rounding."

@@ -8,6 +8,7 @@
 
 #include "calls.h"
 #include "frontend.h"
+#include "rules.h"
 #include "wholebatch/block.h"
 
 namespace wholebatch::python {
@@ -85,7 +86,8 @@ void bind_options(py::module_& module) {
                         torch_random ? Random::Torch : Random::Counter};
         options.check();
         return options;
-      }));
+      }))
+      .def_readwrite("rehearsal", &Options::rehearsal);
 }
 
 }  // namespace
@@ -93,6 +95,7 @@ void bind_options(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
   bind_options(module);
+  bind_rules(module);
   py::class_<Engine>(module, "Engine")
       .def(py::init<const Options&, const py::object&>())
       .def("dispatch", dispatch)

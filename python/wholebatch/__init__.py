@@ -11,20 +11,26 @@ True
 from . import _torch_version  # noqa: F401  (must come before anything loads the extension)
 
 # isort: split
-from . import meta
+from . import _preload, meta  # noqa: F401
 from ._budget import budget, empty_cache, keep, split
+from ._check import check_rule
 from ._errors import BudgetError
 from ._report import Report
+from ._rules import register_rule
+from ._verify import verify
 from ._wrap import plan, wrap
 
 __all__ = [
     "BudgetError",
     "Report",
     "budget",
+    "check_rule",
     "empty_cache",
     "keep",
     "meta",
     "plan",
+    "register_rule",
     "split",
+    "verify",
     "wrap",
 ]

@@ -1,6 +1,7 @@
 #include "block/evaluator.h"
 
 #include <mutex>
+#include <ranges>
 #include <unordered_set>
 
 #include "aten/internals.h"
@@ -42,14 +43,14 @@ class Overruns {
   }
 
   void add(const std::shared_ptr<const plan::Plan>& plan, int64_t limit, int64_t needed) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     std::erase_if(entries_, [](const Entry& entry) { return entry.plan.expired(); });
     entries_.push_back({plan, limit, needed});
   }
 
   /// What the plan was found to need, if that was under at least this limit.
   std::optional<int64_t> find(const std::shared_ptr<const plan::Plan>& plan, int64_t limit) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
       return entry.plan.lock() == plan && limit <= entry.limit;
     });
@@ -86,13 +87,13 @@ std::vector<at::Tensor> Evaluator::read(const Values& values, const std::string&
   choices.push_back(joined(values, holdable));
   choices.push_back(values);
 
-  std::optional<Evaluation> evaluation;
-  for (size_t i = 0; i < choices.size() && !(evaluation && evaluation->plan->fits); ++i) {
+  Evaluation evaluation = prepare(choices[0], {});
+  for (size_t i = 1; i < choices.size() && !evaluation.plan->fits; ++i) {
     evaluation = prepare(choices[i], {});
   }
-  std::vector<at::Tensor> data = run(evaluation.value(), cause);
+  std::vector<at::Tensor> data = run(evaluation, cause);
   for (size_t i = 0; i < data.size(); ++i) {
-    const plan::ValueId id = evaluation->roots[i];
+    const plan::ValueId id = evaluation.roots[i];
     const bool holds = i >= values.size() || std::ranges::find(holdable, id) != holdable.end();
     if (holds && !graph.value(id).is_known) {
       held_[id] = {data[i], nullptr};
@@ -107,21 +108,23 @@ std::vector<at::Tensor> Evaluator::read(const Values& values, const std::string&
 
 Evaluator::Outcome Evaluator::finish(std::vector<Values> choices, bool rehearse) {
   forget_unreachable({});
-  std::optional<Evaluation> evaluation;
-  size_t choice = 0;
-  for (; choice < choices.size() && !(evaluation && evaluation->plan->fits); ++choice) {
+  const auto prepare_choice = [&](size_t choice) {
     std::unordered_set<plan::ValueId> seen;
     for (plan::ValueId& id : choices[choice]) {
       id = seen.insert(id).second ? id : trace_.add_copy(id);
     }
-    evaluation = prepare(std::move(choices[choice]), trace_.effects());
+    return prepare(std::move(choices[choice]), trace_.effects());
+  };
+  Outcome outcome;
+  Evaluation evaluation = prepare_choice(0);
+  while (!evaluation.plan->fits && outcome.choice + 1 < choices.size()) {
+    evaluation = prepare_choice(++outcome.choice);
   }
-  Outcome outcome{choice - 1, {}};
-  if (rehearse && evaluation.value().plan->fits) {
-    reporter_.note_whole_ops(evaluation->subgraph);
-    reporter_.note_evaluation(*evaluation, "", account_.spent());
+  if (rehearse && evaluation.plan->fits) {
+    reporter_.note_whole_ops(evaluation.subgraph);
+    reporter_.note_evaluation(evaluation, "", account_.spent());
   } else {
-    outcome.data = run(evaluation.value(), "");
+    outcome.data = run(evaluation, "");
   }
   for (const auto& [id, data] : std::exchange(held_, {})) {
     trace_.graph().set_known(id, false);
@@ -165,8 +168,7 @@ void Evaluator::spill_held(int64_t keep) {
     return;
   }
   const KernelScope scope;
-  for (auto entry = held_.rbegin(); entry != held_.rend(); ++entry) {
-    auto& [id, data] = *entry;
+  for (auto& [id, data] : std::views::reverse(held_)) {
     if (!data.tensor.defined() || trace_.graph().type(id).opaque ||
         data.tensor.device() != account_.device()) {
       continue;

@@ -20,7 +20,7 @@ constexpr double kMostBytes = 0x1p62;
 [[noreturn]] void refuse(std::string_view text, const std::string& reason) {
   throw std::invalid_argument("wholebatch: cannot use " + std::string(text) +
                               " as a memory budget: " + reason +
-                              ". Give bytes, or text such as \"2GiB\", \"500 MB\" or \"80%\".");
+                              R"(. Give bytes, or text such as "2GiB", "500 MB" or "80%".)");
 }
 
 /// The bytes in a lower-case unit such as "mb", "mib" or "m". A bare prefix is binary.

@@ -22,7 +22,7 @@ double cost_ratio(const plan::Plan& plan, const plan::Limits& limits) {
 bool is_first_time(std::string key) {
   static std::mutex mutex;
   static std::set<std::string> seen;
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   return seen.insert(std::move(key)).second;
 }
 
@@ -110,8 +110,8 @@ void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& 
   const std::string reader = read.empty() ? "" : to_string({"read by " + read, frontend_.where()});
   for (const plan::Sweep& sweep : plan.sweeps) {
     const std::string barrier = describe(evaluation, sweep.cause);
-    report_.sweeps.push_back(
-        {sweep.rows, sweep.micro_batch, read.empty() ? barrier : reader + ", for " + barrier});
+    report_.sweeps.push_back({sweep.rows, sweep.micro_batch,
+                              read.empty() ? barrier : c10::str(reader, ", for ", barrier)});
   }
   if (const int64_t rows = evaluation.subgraph.most_rows(); plan.sweeps.empty() && rows > 0) {
     report_.sweeps.push_back({rows, rows, read.empty() ? "the batch fits" : reader});

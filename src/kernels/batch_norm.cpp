@@ -97,8 +97,8 @@ Tensor apply_kernel(const Tensor& input, const Tensor& mean, const Tensor& invst
   if (input.is_meta()) {
     return like(input);
   }
-  const Tensor scale = present(weight) ? invstd * *weight : invstd;
-  const Tensor shift = present(bias) ? *bias : at::zeros_like(mean);
+  const Tensor scale = present(weight) ? invstd * weight.value() : invstd;
+  const Tensor shift = present(bias) ? bias.value() : at::zeros_like(mean);
   if (!loops_suit(input, mean)) {
     const Tensor centred = input - per_channel(mean, input);
     return centred.mul_(per_channel(scale, input))
@@ -109,11 +109,11 @@ Tensor apply_kernel(const Tensor& input, const Tensor& mean, const Tensor& invst
   const std::array vectors{dense(mean, mean), dense(scale, mean), dense(shift, mean)};
   AT_DISPATCH_FLOATING_TYPES(input.scalar_type(), "batch_norm_apply", [&] {
     const Planes planes(input);
-    scalar_t* y = out.mutable_data_ptr<scalar_t>();
-    const scalar_t* x = input.const_data_ptr<scalar_t>();
-    const scalar_t* means = vectors[0].const_data_ptr<scalar_t>();
-    const scalar_t* scales = vectors[1].const_data_ptr<scalar_t>();
-    const scalar_t* shifts = vectors[2].const_data_ptr<scalar_t>();
+    auto* y = out.mutable_data_ptr<scalar_t>();
+    const auto* x = input.const_data_ptr<scalar_t>();
+    const auto* means = vectors[0].const_data_ptr<scalar_t>();
+    const auto* scales = vectors[1].const_data_ptr<scalar_t>();
+    const auto* shifts = vectors[2].const_data_ptr<scalar_t>();
     planes.for_planes([&](int64_t at, int64_t c) {
       normalise(y + at, x + at, planes.plane, means[c], scales[c], shifts[c]);
     });
@@ -156,7 +156,7 @@ Tensor input_grad_kernel(const Tensor& grad, const Tensor& input, const Tensor& 
   if (input.is_meta()) {
     return like(input);
   }
-  const Tensor scale = present(weight) ? invstd * *weight : invstd;
+  const Tensor scale = present(weight) ? invstd * weight.value() : invstd;
   const Tensor slope = weight_sum * invstd / count;
   const Tensor shift = bias_sum / count;
   if (!loops_suit(input, mean) || grad.sizes() != input.sizes()) {
@@ -170,13 +170,13 @@ Tensor input_grad_kernel(const Tensor& grad, const Tensor& input, const Tensor& 
                            dense(scale, mean)};
   AT_DISPATCH_FLOATING_TYPES(input.scalar_type(), "batch_norm_input_grad", [&] {
     const Planes planes(input);
-    scalar_t* dx = out.mutable_data_ptr<scalar_t>();
-    const scalar_t* dy = dense_grad.const_data_ptr<scalar_t>();
-    const scalar_t* x = input.const_data_ptr<scalar_t>();
-    const scalar_t* means = vectors[0].const_data_ptr<scalar_t>();
-    const scalar_t* slopes = vectors[1].const_data_ptr<scalar_t>();
-    const scalar_t* shifts = vectors[2].const_data_ptr<scalar_t>();
-    const scalar_t* scales = vectors[3].const_data_ptr<scalar_t>();
+    auto* dx = out.mutable_data_ptr<scalar_t>();
+    const auto* dy = dense_grad.const_data_ptr<scalar_t>();
+    const auto* x = input.const_data_ptr<scalar_t>();
+    const auto* means = vectors[0].const_data_ptr<scalar_t>();
+    const auto* slopes = vectors[1].const_data_ptr<scalar_t>();
+    const auto* shifts = vectors[2].const_data_ptr<scalar_t>();
+    const auto* scales = vectors[3].const_data_ptr<scalar_t>();
     planes.for_planes([&](int64_t at, int64_t c) {
       project(dx + at, dy + at, x + at, planes.plane, means[c], slopes[c], shifts[c], scales[c]);
     });

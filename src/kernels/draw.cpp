@@ -22,6 +22,9 @@ constexpr uint64_t kIncrement = 0x9e3779b97f4a7c15;
 constexpr uint64_t kFirstMultiplier = 0xbf58476d1ce4e5b9;
 constexpr uint64_t kSecondMultiplier = 0x94d049bb133111eb;
 
+/// Three int64 temporaries of a part then take three bytes for each element of the whole.
+constexpr int64_t kPortableParts = 8;
+
 /// The output's elements are runs of `length`, which start at `first` and lie `stride` apart in
 /// the full tensor.
 struct Runs {
@@ -79,15 +82,23 @@ at::Tensor shift_right(const at::Tensor& bits, int places) {
       static_cast<int64_t>(~uint64_t{0} >> places));
 }
 
-/// The top `width` bits of the same outputs, from ATen's operators, for any device.
-at::Tensor portable_bits(const at::Tensor& flat, uint64_t key, Runs runs, int width) {
-  const auto options = flat.options().dtype(at::kLong);
-  const at::Tensor starts = at::arange(flat.numel() / runs.length, options).mul_(runs.stride);
-  at::Tensor z = (starts.unsqueeze(1) + at::arange(runs.length, options)).view(-1);
-  z.add_(runs.first + 1).mul_(static_cast<int64_t>(kIncrement)).add_(static_cast<int64_t>(key));
-  z.bitwise_xor_(shift_right(z, 30)).mul_(static_cast<int64_t>(kFirstMultiplier));
-  z.bitwise_xor_(shift_right(z, 27)).mul_(static_cast<int64_t>(kSecondMultiplier));
-  return shift_right(z.bitwise_xor_(shift_right(z, 31)), 64 - width);
+/// Fills `flat` with `convert` of the top `width` bits of the same outputs, by ATen's operators and
+/// so on any device. Their temporaries are wide, so it goes a part at a time.
+template <class Convert>
+void fill_portably(const at::Tensor& flat, uint64_t key, Runs runs, int width, Convert convert) {
+  const int64_t step = (flat.numel() + kPortableParts - 1) / kPortableParts;
+  for (int64_t begin = 0; begin < flat.numel(); begin += step) {
+    const int64_t end = std::min(begin + step, flat.numel());
+    const at::Tensor z = at::arange(begin, end, flat.options().dtype(at::kLong));
+    if (runs.length < flat.numel()) {
+      z.add_(z.div(runs.length, "floor"), runs.stride - runs.length);
+    }
+    z.add_(runs.first + 1).mul_(static_cast<int64_t>(kIncrement)).add_(static_cast<int64_t>(key));
+    z.bitwise_xor_(shift_right(z, 30)).mul_(static_cast<int64_t>(kFirstMultiplier));
+    z.bitwise_xor_(shift_right(z, 27)).mul_(static_cast<int64_t>(kSecondMultiplier));
+    z.bitwise_xor_(shift_right(z, 31));
+    flat.slice(0, begin, end).copy_(convert(shift_right(z, 64 - width)));
+  }
 }
 
 /// Fills a float or double tensor from the open interval (0, 1).
@@ -95,7 +106,8 @@ void draw_unit(const at::Tensor& flat, uint64_t key, Runs runs, bool portable) {
   const bool single = flat.scalar_type() == at::kFloat;
   if (portable) {
     const int width = single ? kUnitBits<float> : kUnitBits<double>;
-    flat.copy_(portable_bits(flat, key, runs, width)).add_(0.5).mul_(std::ldexp(1.0, -width));
+    fill_portably(flat, key, runs, width, [](at::Tensor bits) { return bits; });
+    flat.add_(0.5).mul_(std::ldexp(1.0, -width));
   } else if (single) {
     fill_runs<float>(flat, key, runs, fill_unit<float>);
   } else {
@@ -109,7 +121,7 @@ void draw_bernoulli(const at::Tensor& flat, uint64_t key, Runs runs, double p, b
     fill_bernoulli(out, count, state, threshold);
   };
   if (portable) {
-    flat.copy_(portable_bits(flat, key, runs, 53).lt(threshold));
+    fill_portably(flat, key, runs, 53, [&](const at::Tensor& bits) { return bits.lt(threshold); });
   } else if (flat.scalar_type() == at::kFloat) {
     fill_runs<float>(flat, key, runs, fill);
   } else if (flat.scalar_type() == at::kDouble) {

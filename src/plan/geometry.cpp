@@ -12,7 +12,7 @@ std::vector<int> memory_order(const Geometry& geometry) {
   std::vector<int> order(geometry.sizes.size());
   std::iota(order.rbegin(), order.rend(), 0);
   const auto key = [&](int dim) { return static_cast<uint64_t>(geometry.strides[dim] - 1); };
-  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return key(a) < key(b); });
+  std::ranges::stable_sort(order, {}, key);
   return order;
 }
 

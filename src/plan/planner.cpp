@@ -1,5 +1,6 @@
 #include "plan/planner.h"
 
+#include <cmath>
 #include <limits>
 #include <list>
 #include <mutex>
@@ -14,7 +15,7 @@ namespace {
 // sees the same rungs and more, and can only give each larger micro-batches. So its best plan is
 // never costlier, whatever the heuristic does at any one rung.
 constexpr double kRung = 0.87;
-constexpr double kLowestRung = 1.0 / 1024;
+constexpr int kRungs = 50;
 
 constexpr size_t kCachedPlans = 64;
 constexpr size_t kCachedWords = size_t{1} << 20;
@@ -56,7 +57,8 @@ class Search {
         previous = std::move(*retention);
       }
     };
-    for (double share = 1; share >= kLowestRung; share *= kRung) {
+    for (int rung = 0; rung < kRungs; ++rung) {
+      const double share = std::pow(kRung, rung);
       // A rung just above the budget can still give a retention that stays below it.
       if (share * kRung * top <= static_cast<double>(limits_.bytes)) {
         try_rung(static_cast<int64_t>(share * top));
@@ -147,14 +149,14 @@ std::shared_ptr<const Plan> cached_plan(const Subgraph& subgraph, std::span<cons
 
   Key key = key_of(subgraph, roots, limits);
   {
-    const std::lock_guard lock(mutex);
+    const std::scoped_lock lock(mutex);
     if (const auto found = std::ranges::find(entries, key, &Entry::key); found != entries.end()) {
       entries.splice(entries.begin(), entries, found);
       return found->plan;
     }
   }
   auto plan = std::make_shared<const Plan>(make_plan(subgraph, roots, limits));
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   size_t words = 0;
   size_t kept = 0;
   std::erase_if(entries, [&](const Entry& entry) {

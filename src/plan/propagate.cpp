@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 
 namespace wholebatch::plan {
 namespace {
@@ -119,7 +120,7 @@ Subgraph::Subgraph(const Graph& graph, std::span<const ValueId> roots,
   });
   std::ranges::sort(leaves_);
   std::ranges::sort(nodes_);
-  nodes_.erase(std::unique(nodes_.begin(), nodes_.end()), nodes_.end());
+  nodes_.erase(std::ranges::unique(nodes_).begin(), nodes_.end());
   for (const NodeId id : nodes_) {
     cuts_[id] = graph.node(id).cut;
   }
@@ -150,20 +151,20 @@ int64_t Subgraph::most_rows() const {
 bool Subgraph::pull_backward() {
   bool changed = false;
   std::vector<Layout> wanted(graph_->value_count());
-  for (auto it = nodes_.rbegin(); it != nodes_.rend(); ++it) {
-    const Node& node = graph_->node(*it);
+  for (const NodeId id : std::views::reverse(nodes_)) {
+    const Node& node = graph_->node(id);
     const Signature& signature = *node.signature;
-    Cut cut = cuts_[*it];
-    if (!cut && !node.lacks_rule && !touches_opaque(*graph_, *it)) {
+    Cut cut = cuts_[id];
+    if (!cut && !node.lacks_rule && !touches_opaque(*graph_, id)) {
       for (size_t r = 0; r < signature.results.size() && !cut; ++r) {
         cut = signature.rule.cut_for_result(r, wanted[node.first_result + r]);
       }
       if (cut && !is_view(signature)) {
-        cuts_[*it] = cut;
+        cuts_[id] = cut;
         changed = true;
       }
     }
-    const auto operands = graph_->operands(*it);
+    const auto operands = graph_->operands(id);
     for (size_t i = 0; i < operands.size(); ++i) {
       if (!wanted[operands[i]] && !signature.operands[i].shape_only) {
         wanted[operands[i]] = signature.rule.operand_layout(i, cut);

@@ -198,7 +198,7 @@ class Retainer::Search {
       }
     }
     std::ranges::sort(uses_);
-    uses_.erase(std::unique(uses_.begin(), uses_.end()), uses_.end());
+    uses_.erase(std::ranges::unique(uses_).begin(), uses_.end());
   }
 
   /// Calls `read(slot)` for each available slot that the recomputation starts from.

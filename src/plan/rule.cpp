@@ -113,7 +113,7 @@ std::string to_string(const Rule& rule) {
       const char* combiner = kNames.at(static_cast<size_t>(rule.combiners[i]));
       text += (i == 0 ? " " : ",") + to_string(factor.results[i], combiner);
     }
-    text += "\n";
+    text += '\n';
   }
   return text;
 }

@@ -90,7 +90,7 @@ std::shared_ptr<const OperatorInfo> operator_info(const c10::OperatorHandle& op)
   static std::mutex mutex;
   static auto& cache =
       *new std::unordered_map<c10::OperatorHandle, std::shared_ptr<const OperatorInfo>>;
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   auto& info = cache[op];
   if (!info) {
     info = describe(op);

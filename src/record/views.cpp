@@ -21,6 +21,7 @@ bool grows_storage(const rules::Call& call) {
 /// `set_` looks at the data of both storages unless they are one, so it is given its storage first.
 void set_storage(const rules::Call& call, Stack& stack) {
   const at::Tensor self = call.tensor("self");
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): self is about to get another
   const c10::Storage before = self.storage();
   c10::Storage after = storage_without_data(0, before.device());
   if (call.has("source")) {

@@ -17,7 +17,7 @@ class Registry {
   }
 
   void set(const c10::OperatorName& name, std::optional<Entry> entry) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     Slot& slot = slots_[name];
     slot.rule = entry ? std::make_shared<CustomRule>(
                             CustomRule{++last_id_, std::move(*entry), slot.definition})
@@ -25,7 +25,7 @@ class Registry {
   }
 
   std::shared_ptr<const CustomRule> find(const c10::OperatorName& name) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     const auto found = slots_.find(name);
     return found == slots_.end() ? nullptr : found->second.rule;
   }
@@ -40,7 +40,7 @@ class Registry {
     void onOperatorRegistered(const c10::OperatorHandle& /*op*/) override {}
     void onOperatorDeregistered(const c10::OperatorHandle& op) override {
       Registry& registry = get();
-      const std::lock_guard lock(registry.mutex_);
+      const std::scoped_lock lock(registry.mutex_);
       registry.slots_.erase(op.operator_name());
     }
   };

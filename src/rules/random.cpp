@@ -187,9 +187,10 @@ void draw(Builder& builder) {
   const auto distribution = static_cast<Distribution>(builder.integer("distribution"));
   int64_t workspace = distribution == Distribution::Uniform ? 1 : 0;  // In bytes an element.
   if (!element.device.is_cpu()) {
-    workspace += 4 * sizeof(int64_t);
-  } else if (distribution == Distribution::Integer ||
-             (element.dtype != at::kFloat && element.dtype != at::kDouble)) {
+    workspace += 4;
+  }
+  if (distribution == Distribution::Integer ||
+      (element.dtype != at::kFloat && element.dtype != at::kDouble)) {
     workspace += distribution == Distribution::Bernoulli ? 1 : sizeof(double);
   }
   kernel.results[0].workspace = workspace * builder.result_geometry(0).numel();

@@ -18,7 +18,7 @@ Counts& counts() {
 }
 
 Tally add_watchers(int change) {
-  const std::lock_guard lock(counts().mutex);
+  const std::scoped_lock lock(counts().mutex);
   counts().watchers += change;
   return counts().tally;
 }
@@ -32,7 +32,7 @@ Tally stop_tally() { return add_watchers(-1); }
 void note_use(const c10::OperatorHandle& op, Use use) {
   if (counts().watchers > 0) {
     const c10::OperatorName& name = op.operator_name();
-    const std::lock_guard lock(counts().mutex);
+    const std::scoped_lock lock(counts().mutex);
     ++counts().tally[{name.name + "." + name.overload_name, use}];
   }
 }

@@ -57,7 +57,7 @@ class Pool final : public c10::Allocator {
     if (thread.enforcing > 0 && needed > ledger.limit) {
       throw Overrun(needed);
     }
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     const int64_t idle = idle_bytes();
     char* data = arena_for(size).allocate(size);
     TORCH_CHECK_WITH(OutOfMemoryError, data != nullptr, "wholebatch: cannot allocate ", bytes,
@@ -79,12 +79,12 @@ class Pool final : public c10::Allocator {
   }
 
   void release(int64_t keep) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     release_locked(keep);
   }
 
   void empty() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     for (Arena* arena : {&small_, &large_}) {
       arena->unmap_idle_regions();
       arena->release(0);
@@ -92,7 +92,7 @@ class Pool final : public c10::Allocator {
   }
 
   int64_t idle() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     return idle_bytes();
   }
 
@@ -174,7 +174,7 @@ class HostMemory final : public Memory {
   void leave() override {
     ThreadState& thread = this_thread();
     if (--thread.enforcing == 0 && displaced_) {
-      thread.ledger = *std::exchange(displaced_, std::nullopt);
+      thread.ledger = std::exchange(displaced_, std::nullopt).value();
     }
   }
 

@@ -41,8 +41,11 @@ void for_each_index(const plan::Shape& sizes, Visit visit) {
   plan::Shape index(sizes.size());
   for (int64_t left = contiguous(sizes, 1).numel(); left > 0; --left) {
     visit(index);
-    for (size_t dim = sizes.size(); dim-- > 0 && ++index[dim] == sizes[dim];) {
-      index[dim] = 0;
+    for (size_t dim = sizes.size(); dim-- > 0;) {
+      index[dim] = (index[dim] + 1) % sizes[dim];
+      if (index[dim] > 0) {
+        break;
+      }
     }
   }
 }
