@@ -181,6 +181,10 @@ def _broadcasts(a, b):
     return all(m == n or 1 in (m, n) for m, n in zip(a.shape[::-1], b.shape[::-1], strict=False))
 
 
+def last_offset(sizes, strides):
+    return sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
 class _Writer:
     """Writes one program, and runs it as it goes."""
 
@@ -223,8 +227,11 @@ class _Writer:
         """Some of the tensor's dimensions, in another order, and perhaps a step on."""
         dims = self.random.sample(range(tensor.dim()), self.random.randint(0, tensor.dim()))
         sizes = [self.random.choice([tensor.size(d), tensor.size(d) // 2]) for d in dims]
-        offset = tensor.storage_offset() + self.random.choice([0, 0, 1])
-        return f"{sizes}, {[tensor.stride(d) for d in dims]}, {offset}"
+        strides = [tensor.stride(d) for d in dims]
+        # What lies past a result's last element is up to its kernel, so the step stays short of it.
+        has_room = last_offset(sizes, strides) < last_offset(tensor.shape, tensor.stride())
+        offset = tensor.storage_offset() + self.random.choice([0, 0, int(has_room)])
+        return f"{sizes}, {strides}, {offset}"
 
     def blanks(self, writes):
         name = self.pick(lambda t: not (writes and _overlaps_itself(t)))
