@@ -42,13 +42,13 @@ file(GLOB core_sources CONFIGURE_DEPENDS
 add_library(wholebatch_core OBJECT ${core_sources})
 target_include_directories(wholebatch_core PUBLIC include)
 target_link_libraries(wholebatch_core PUBLIC wholebatch_plan torch::core)
-target_precompile_headers(wholebatch_core PRIVATE src/aten/pch.h)
+target_precompile_headers(wholebatch_core PRIVATE [["aten/pch.h"]])
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
 add_library(wholebatch_kernels OBJECT ${kernel_sources})
 target_link_libraries(wholebatch_kernels PUBLIC wholebatch_plan torch::core torch::threads)
 target_compile_options(wholebatch_kernels PRIVATE -O3 -fopenmp-simd -fno-math-errno)
-target_precompile_headers(wholebatch_kernels PRIVATE src/aten/pch.h)
+target_precompile_headers(wholebatch_kernels PRIVATE [["aten/pch.h"]])
 
 file(GLOB binding_sources CONFIGURE_DEPENDS python/csrc/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${binding_sources})

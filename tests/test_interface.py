@@ -183,9 +183,9 @@ def test_the_examples_in_the_docstrings_hold(module):
 def test_another_pytorch_is_told_how_to_rebuild(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.0.1+cpu")
     with pytest.raises(ImportError, match=r"(?s)but 2\.0\.1\+cpu is installed.*pip install"):
-        _torch_version._check()
+        _torch_version.check()
 
 
 def test_the_same_pytorch_for_another_accelerator_is_accepted(monkeypatch):
     monkeypatch.setattr(torch, "__version__", _built_for.TORCH_VERSION.partition("+")[0] + "+other")
-    assert _torch_version._check() is None
+    assert _torch_version.check() is None

@@ -8,17 +8,21 @@
 True
 """
 
-from . import _torch_version  # noqa: F401  (must come before anything loads the extension)
+import importlib
+import sys
+from typing import TYPE_CHECKING
 
-# isort: split
-from . import _preload, meta  # noqa: F401
-from ._budget import budget, empty_cache, keep, split
-from ._check import check_rule
+from . import _torch_version
 from ._errors import BudgetError
 from ._report import Report
-from ._rules import register_rule
-from ._verify import verify
-from ._wrap import plan, wrap
+
+if TYPE_CHECKING:
+    from . import meta
+    from ._budget import budget, empty_cache, keep, split
+    from ._check import check_rule
+    from ._rules import register_rule
+    from ._verify import verify
+    from ._wrap import plan, wrap
 
 __all__ = [
     "BudgetError",
@@ -34,3 +38,38 @@ __all__ = [
     "verify",
     "wrap",
 ]
+
+# What needs PyTorch or another framework is imported at its first use, so that a program loads
+# only the frameworks that it runs on.
+_HOMES = {
+    "budget": "_budget",
+    "check_rule": "_check",
+    "empty_cache": "_budget",
+    "keep": "_budget",
+    "plan": "_wrap",
+    "register_rule": "_rules",
+    "split": "_budget",
+    "verify": "_verify",
+    "wrap": "_wrap",
+}
+_SUBMODULES = {
+    "meta",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES, *_SUBMODULES})
+
+
+_torch_version.check()
+if "torch" in sys.modules:
+    importlib.import_module(f"{__name__}._budget")

@@ -11,8 +11,9 @@ from typing import Any, Literal, Self, TypeVar
 
 import torch
 
-from . import _C, _journal, _trees, _wrappers
+from . import _journal, _trees, _wrappers
 from ._errors import BudgetError
+from ._extension import _C
 from ._modes import DispatchMode, FunctionMode, Hooks, active_mode
 from ._report import Report, report_of
 
@@ -55,7 +56,7 @@ class _Session:
             self.engine.rehearse()
         else:
             self.engine.commit()
-        return report_of(self.engine)
+        return report_of(self.engine.report_json(), self.engine.report_table())
 
     def abort(self) -> None:
         """Ends the block unless it has ended well. Ctrl-C may have cut any earlier step short."""

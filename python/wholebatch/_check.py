@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _C, _trees
+from . import _trees
 from ._budget import budget, keep, split
+from ._extension import _C
 
 Results = dict[str, Tensor | None]
 

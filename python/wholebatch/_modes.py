@@ -18,7 +18,8 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import _C, _wrappers
+from . import _wrappers
+from ._extension import _C
 from ._journal import Journal
 from ._trees import tensors
 

@@ -2,7 +2,6 @@ import json
 import os
 from dataclasses import dataclass, field
 
-from . import _C
 from ._plot import Phase, draw
 
 
@@ -59,12 +58,12 @@ class Report:
         return self._table
 
 
-def report_of(engine: _C.Engine) -> Report:
-    text = engine.report_json()
+def report_of(text: str, table: str) -> Report:
+    """The report that the engine wrote as JSON and as a table."""
     fields = json.loads(text)
     del fields["version"]
     fields["recompute_ratio"] = float(fields["recompute_ratio"])
     fields["whole_ops"] = [WholeOp(**op) for op in fields["whole_ops"]]
     fields["sweeps"] = [Sweep(**sweep) for sweep in fields["sweeps"]]
     fields["_phases"] = [Phase(**phase) for phase in fields.pop("phases")]
-    return Report(**fields, _json=text, _table=engine.report_table())
+    return Report(**fields, _json=text, _table=table)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from . import _C
+from ._extension import _C
 
 
 def _overload(op: Any) -> Any:

@@ -4,34 +4,35 @@ PyTorch's C++ interface changes with every release, so loading the extension wou
 undefined symbol at best.
 """
 
-import torch
+import importlib.metadata
+import sys
 
-_REBUILD = (
+REBUILD = (
     "Rebuild it for the installed PyTorch, from a checkout of wholebatch:\n"
     "    pip install scikit-build-core\n"
     "    pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir ."
 )
 
 
-def _check() -> None:
+def _installed() -> str | None:
+    if torch := sys.modules.get("torch"):
+        return str(torch.__version__)
+    try:
+        return importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def check() -> None:
+    """Raises ImportError if another PyTorch is installed. It does not load PyTorch."""
     try:
         from ._built_for import TORCH_VERSION
     except ModuleNotFoundError:
-        raise ImportError(f"wholebatch has not been built. {_REBUILD}") from None
+        raise ImportError(f"wholebatch has not been built. {REBUILD}") from None
+    installed = _installed() or TORCH_VERSION
     # The part after "+" names the accelerator, and the interface is the same for all of them.
-    if TORCH_VERSION.partition("+")[0] != torch.__version__.partition("+")[0]:
+    if TORCH_VERSION.partition("+")[0] != installed.partition("+")[0]:
         raise ImportError(
-            f"wholebatch was built for PyTorch {TORCH_VERSION}, but {torch.__version__} is "
-            f"installed. {_REBUILD}"
+            f"wholebatch was built for PyTorch {TORCH_VERSION}, but {installed} is installed. "
+            f"{REBUILD}"
         )
-    try:
-        from . import _C  # noqa: F401
-    except ImportError as error:
-        if "symbol" not in str(error).lower():
-            raise
-        raise ImportError(
-            f"wholebatch was built for another build of PyTorch {TORCH_VERSION}. {_REBUILD}"
-        ) from None
-
-
-_check()
