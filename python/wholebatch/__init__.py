@@ -17,7 +17,7 @@ from ._errors import BudgetError
 from ._report import Report
 
 if TYPE_CHECKING:
-    from . import meta
+    from . import meta, nn, optim
     from ._budget import budget, empty_cache, keep, split
     from ._check import check_rule
     from ._rules import register_rule
@@ -32,6 +32,8 @@ __all__ = [
     "empty_cache",
     "keep",
     "meta",
+    "nn",
+    "optim",
     "plan",
     "register_rule",
     "split",
@@ -54,6 +56,8 @@ _HOMES = {
 }
 _SUBMODULES = {
     "meta",
+    "nn",
+    "optim",
 }
 
 if not TYPE_CHECKING:

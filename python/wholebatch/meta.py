@@ -18,6 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from . import _rnn
+
 __all__ = ["MAML"]
 
 _ModuleT = TypeVar("_ModuleT", bound=nn.Module)
@@ -283,11 +285,7 @@ def _replace_tensors(root: nn.Module, new: dict[int, Tensor]) -> None:
         for table in tables:
             table.update({name: new[id(old)] for name, old in table.items() if id(old) in new})
         if isinstance(module, nn.RNNBase):
-            # The list is shared with the source until it is rebuilt. Left to the RNN, that would
-            # wait for its next call and, on a GPU, move the weights in place.
-            weights = [getattr(module, name, None) for name in module._flat_weights_names]
-            module._flat_weights = weights
-            module._flat_weight_refs = [None if w is None else weakref.ref(w) for w in weights]
+            _rnn.point_at(module)  # Until then it shares its list with the source.
 
 
 class _LearnerCall:
