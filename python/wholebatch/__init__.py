@@ -17,7 +17,10 @@ from ._errors import BudgetError
 from ._report import Report
 
 if TYPE_CHECKING:
+    from . import keras as keras
+    from . import lightning as lightning
     from . import meta, nn, optim
+    from . import transformers as transformers
     from ._budget import budget, empty_cache, keep, split
     from ._check import check_rule
     from ._rules import register_rule
@@ -55,9 +58,12 @@ _HOMES = {
     "wrap": "_wrap",
 }
 _SUBMODULES = {
+    "keras",
+    "lightning",
     "meta",
     "nn",
     "optim",
+    "transformers",
 }
 
 if not TYPE_CHECKING:

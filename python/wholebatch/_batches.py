@@ -1,0 +1,69 @@
+"""How the adapters for PyTorch split a host's batch, and share a step between processes."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from . import _trees
+from ._budget import Memory, Tree, budget, split
+
+Parallel = Literal["batch", "tasks"] | None
+
+
+def split_each(batch: Tree, in_dims: Any) -> Tree:
+    """Splits each tensor on its own, since a host's batch may hold sets of several sizes.
+
+    `in_dims` is a `dim` of `split`. As in `wrap`, a name that a mapping leaves out gets 0.
+    """
+    if isinstance(in_dims, Mapping) and isinstance(batch, Mapping):
+        in_dims = {name: in_dims.get(name, 0) for name in batch}
+    parts: dict[int, Tensor] = {}
+    for leaf in _trees._batched(batch, in_dims, "batch"):
+        if leaf.tensor.layout is torch.strided and not leaf.tensor.is_nested:
+            parts[id(leaf.tensor)] = split(leaf.tensor, leaf.dim)
+    if all(key == id(part) for key, part in parts.items()):
+        return batch
+    joined: Tree = _trees.map_tensors(lambda tensor: parts.get(id(tensor), tensor), batch)
+    return joined
+
+
+class Settings:
+    """The arguments of an adapter's `wrap`, checked there and not at the first step."""
+
+    def __init__(
+        self, memory: Memory, options: dict[str, Any], in_dims: Any, parallel: Parallel = None
+    ) -> None:
+        if parallel not in (None, "batch", "tasks"):
+            raise ValueError(
+                f'wholebatch: parallel must be "batch", "tasks" or None, not {parallel!r}.'
+            )
+        if "batch_across" in options:
+            raise TypeError(
+                "wholebatch: an adapter takes no batch_across. The adapters for Lightning and the "
+                'Trainer take parallel="batch", and use the processes of their host.'
+            )
+        budget(memory, **options)
+        self.memory, self.options, self.in_dims = memory, options, in_dims
+        self.enabled = bool(options.get("enabled", True))
+        self._parallel = parallel
+
+    def parallel(self, processes: int) -> Parallel:
+        """How this many processes share a training step. None for one process."""
+        if processes > 1 and self._parallel is None:
+            raise ValueError(
+                f"wholebatch: training runs in {processes} processes, so wrap needs to know how "
+                'they share a step. Pass parallel="batch" to join their rows into one batch, or '
+                'parallel="tasks" to give each its own loss and average the gradients.'
+            )
+        if processes > 1 and self._parallel == "batch" and not self.enabled:
+            raise ValueError(
+                'wholebatch: parallel="batch" joins the rows in a block, and enabled=False opens '
+                'none. Use parallel="tasks", or leave wrap out.'
+            )
+        return self._parallel if processes > 1 else None
+
+    def block(self, parallel: Parallel = None) -> budget:
+        group: Any = torch.distributed.group.WORLD if parallel == "batch" else None
+        return budget(self.memory, batch_across=group, **self.options)

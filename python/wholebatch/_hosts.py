@@ -1,0 +1,68 @@
+"""What the adapters do to a host: the model or trainer whose loop calls the step.
+
+An adapter overrides methods on the host's instance. The host keeps its class, so subclasses work,
+and what it saves names nothing of ours. This module does not load PyTorch.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ._report import Report
+
+Method = Callable[..., Any]
+
+
+class _Override:
+    """Not a closure, since Lightning pickles its trainer to start processes."""
+
+    def __init__(self, owner: object, name: str, handler: Method) -> None:
+        self.owner, self.name, self.handler = owner, name, handler
+        hidden = vars(owner).get(name)
+        self.hidden: Method | None = hidden.hidden if isinstance(hidden, _Override) else hidden
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        method = self.hidden or getattr(type(self.owner), self.name).__get__(self.owner)
+        return self.handler(method, *args, **kwargs)
+
+
+def override(owner: object, name: str, handler: Method) -> None:
+    """Sends calls of a method to `handler(method, ...)`, in place of any earlier handler."""
+    vars(owner)[name] = _Override(owner, name, handler)
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Gives an instance another attribute for a while."""
+    members = vars(owner)
+    before = {name: members[name]} if name in members else {}
+    members[name] = value
+    try:
+        yield
+    finally:
+        del members[name]
+        members.update(before)
+
+
+def add_report(host: Any) -> None:
+    """Gives the host its `report`, unless it uses that name itself."""
+    if not isinstance(getattr(host, "report", None), Report | None):
+        raise ValueError(
+            f"wholebatch: wrap stores its report as `report`, but this {type(host).__name__} "
+            "already has a member of that name. Rename it."
+        )
+    host.report = None
+
+
+def explain_accumulation(setting: str, steps: int | None, batch_size: str) -> None:
+    """Warns if the host accumulates gradients over `steps` batches."""
+    if steps is not None and steps > 1:
+        warnings.warn(
+            f"wholebatch: {setting}={steps} accumulates gradients on top of the budget. Each batch "
+            f"is exact, but the {steps} batches of an update do not share BatchNorm statistics, "
+            "negatives or a loss's denominator as one large batch would. For the full-batch "
+            f"result, remove {setting} and multiply {batch_size} by {steps}: the budget keeps the "
+            "memory down.",
+            stacklevel=2,
+        )

@@ -1,0 +1,239 @@
+"""Lightning inside a memory budget. It serves both `lightning` and `pytorch_lightning`."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import _hosts
+from ._batches import Parallel, Settings, split_each
+from ._budget import Memory, keep
+from ._hosts import Method
+
+__all__ = ["wrap"]
+
+Trainer = TypeVar("Trainer")
+
+
+def wrap(
+    trainer: Trainer,
+    memory: Memory = None,
+    *,
+    micro_batch: int | None = None,
+    in_dims: Any = 0,
+    parallel: Parallel = None,
+    weight: Callable[[Any], float] | None = None,
+    **options: Any,
+) -> Trainer:
+    """Makes each training, validation, test and prediction step a block, and returns `trainer`.
+
+    Call it again to change the options. `trainer.report` is that of the last step. Checkpoints are
+    plain Lightning.
+
+    Args:
+        trainer: A `Trainer` on one device, or with a DDP strategy.
+        memory: As for `budget`, and so are the other options.
+        in_dims: The batch axis of the batch's tensors, as the `dim` of `split`. With None the step
+            calls `split` itself.
+        parallel: How several processes share a training step. "batch" joins their rows into one
+            batch. "tasks" gives each its own loss, and averages the gradients.
+        weight: For "tasks", a function from a process's batch to its weight in the average, such
+            as its number of tasks. Without it all weigh the same.
+
+    >>> import lightning as L, wholebatch as wb
+    >>> trainer = wb.lightning.wrap(L.Trainer(max_epochs=3, logger=False), "2GiB")
+    >>> trainer.fit(module, loader)  # doctest: +SKIP
+    """
+    packages = (sys.modules.get(name) for name in ("lightning.pytorch", "pytorch_lightning"))
+    package = next((p for p in packages if p and isinstance(trainer, p.Trainer)), None)
+    if package is None:
+        raise TypeError(
+            "wholebatch.lightning.wrap: expected a Lightning Trainer, but got a "
+            f'{type(trainer).__name__}. Write wrap(Trainer(...), "2GiB").fit(module, loader).'
+        )
+    settings = Settings(memory, {"micro_batch": micro_batch, **options}, in_dims, parallel)
+    if weight is not None and not (parallel == "tasks" and callable(weight)):
+        raise TypeError(
+            'wholebatch.lightning.wrap: weight goes with parallel="tasks", and is a function of '
+            "the batch, such as lambda batch: len(batch[0])."
+        )
+    _Adapter(trainer, settings, weight).install(package.strategies)
+    return trainer
+
+
+class _Adapter:
+    def __init__(self, trainer: Any, settings: Settings, weight: Method | None) -> None:
+        self.trainer, self.settings, self.weight = trainer, settings, weight
+        self.parallel = settings.parallel(trainer.world_size)
+        self.has_explained = False
+
+    def install(self, strategies: Any) -> None:
+        strategy = self.trainer.strategy
+        is_ddp = isinstance(strategy, strategies.DDPStrategy)
+        is_plain = is_ddp or isinstance(strategy, strategies.SingleDeviceStrategy)
+        if not is_plain or strategy.handles_gradient_accumulation:  # DeepSpeed counts as DDP.
+            raise ValueError(
+                f"wholebatch.lightning.wrap: {type(strategy).__name__} cannot run under a budget, "
+                'which needs the whole model in each process. Use one device, or strategy="ddp".'
+            )
+        _hosts.add_report(self.trainer)
+        if is_ddp:
+            _hosts.override(strategy, "configure_ddp", self._configure_ddp)
+        # The closure is the training step and its backward pass. Clipping and the update follow.
+        loop = self.trainer.fit_loop.epoch_loop.automatic_optimization
+        _hosts.override(loop, "_make_closure", self._make_closure)
+        _hosts.override(strategy, "training_step", self._training_step)
+        for name in ("validation_step", "test_step", "predict_step"):
+            _hosts.override(strategy, name, self._evaluation_step)
+
+    def _configure_ddp(self, _configure: Method) -> None:
+        """Makes the replicas equal, and leaves out the DistributedDataParallel wrapper."""
+        if self.parallel is None:
+            return
+        from . import distributed
+
+        strategy = self.trainer.strategy
+        if self.parallel == "batch" and strategy._layer_sync:  # The block's BatchNorm is global.
+            strategy.model = strategy._layer_sync.revert(strategy.model)
+        distributed.broadcast(strategy.model)
+
+    def _make_closure(self, make: Method, step_arguments: Any, *args: Any, **kwargs: Any) -> Any:
+        if (steps := self.trainer.accumulate_grad_batches) > 1 and not self.has_explained:
+            self.has_explained = True
+            _hosts.explain_accumulation("accumulate_grad_batches", steps, "the loader's batch_size")
+        closure = make(step_arguments, *args, **kwargs)
+        batch = next(iter(step_arguments.values()))
+        _hosts.override(closure, "closure", functools.partial(self._run_closure, batch))
+        return closure
+
+    def _run_closure(self, batch: Any, closure: Method, *args: Any, **kwargs: Any) -> Any:
+        with self._block(self.parallel):
+            result = closure(*args, **kwargs)
+        if self.parallel == "tasks":
+            self._average_gradients(batch)
+            self._average_buffers()
+        return result
+
+    def _training_step(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        module = self.trainer.lightning_module
+        if module.automatic_optimization:  # The closure has opened the block.
+            return self._call_split(step, batch, *args, **kwargs)
+        with self._block(self.parallel), contextlib.ExitStack() as stack:
+            if self.parallel == "tasks":
+                average = functools.partial(self._average_gradients, batch)
+                stack.enter_context(
+                    _AveragedOnUse(module, average).watching(self.trainer.optimizers)
+                )
+            result = self._call_split(step, batch, *args, **kwargs)
+        if self.parallel == "tasks":
+            self._average_buffers()
+        return result
+
+    def _evaluation_step(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._block(None):
+            return self._call_split(step, batch, *args, **kwargs)
+
+    def _call_split(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = split_each(batch, self.settings.in_dims)
+        if (results := self.trainer._results) is not None:
+            results.batch = batch  # Logged means are weighted by its size.
+        return keep(step(batch, *args, **kwargs))
+
+    @contextlib.contextmanager
+    def _block(self, parallel: Parallel) -> Iterator[None]:
+        with (
+            _synchronised_logs(self.trainer._results, parallel),
+            self.settings.block(parallel) as run,
+        ):
+            yield
+            # Some of torchmetrics' states are lists of predictions.
+            modules = self.trainer.lightning_module.modules()
+            keep([module.metric_state for module in modules if hasattr(module, "metric_state")])
+        self.trainer.report = run.report
+
+    def _average_gradients(self, batch: Any) -> None:
+        from . import distributed
+
+        weight = 1 if self.weight is None else self.weight(batch)
+        distributed.average_gradients(self.trainer.lightning_module.parameters(), weight)
+
+    def _average_buffers(self) -> None:
+        from . import distributed
+
+        distributed.average_buffers(self.trainer.lightning_module)
+
+
+def _already_global(value: Tensor, **_: object) -> Tensor:
+    return value
+
+
+@contextlib.contextmanager
+def _synchronised_logs(results: Any, parallel: Parallel) -> Iterator[None]:
+    """Keeps the collectives of `log(..., sync_dist=True)` out of a block, where each is a read."""
+    if results is None:
+        yield
+        return
+    log, postponed = results.log, []
+
+    def intercept(fx: str, name: str, value: object, **options: Any) -> None:
+        if parallel == "batch":
+            log(fx, name, value, **options | {"sync_dist_fn": _already_global})
+        elif options.get("sync_dist") and isinstance(value, Tensor):
+            postponed.append(functools.partial(log, fx, name, value, **options))
+        else:
+            log(fx, name, value, **options)
+
+    with _hosts.replaced(results, "log", intercept):
+        yield
+    for call in postponed:
+        call()
+
+
+class _AveragedOnUse(TorchFunctionMode):
+    """Averages a module's gradients when a manual step first looks at one after a backward pass.
+
+    That is before clipping, however it is written, and once for any number of backward passes, so
+    processes may have unequal numbers of tasks. Gradients that the step assigns itself are averaged
+    when an optimizer steps.
+    """
+
+    def __init__(self, module: torch.nn.Module, average: Callable[[], None]) -> None:
+        self.parameters = {id(parameter) for parameter in module.parameters()}
+        self.send = average
+        self.is_averaged = self.follows_backward = False
+
+    @contextlib.contextmanager
+    def watching(self, optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[None]:
+        with self, contextlib.ExitStack() as hooks:
+            for optimizer in optimizers:
+                hooks.enter_context(optimizer.register_step_pre_hook(self.average))
+            yield
+        if self.follows_backward:
+            self.average()
+
+    def average(self, *_: object) -> None:
+        if not self.is_averaged:
+            self.follows_backward = False
+            self.send()
+            self.is_averaged = True
+
+    def __torch_function__(
+        self,
+        func: Method,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is Tensor.backward or func is torch.autograd.backward:
+            self.is_averaged, self.follows_backward = False, True
+        elif getattr(func, "__self__", None) is Tensor.grad and id(args[0]) in self.parameters:
+            if func.__name__ == "__set__":
+                self.is_averaged = False
+            elif self.follows_backward:
+                self.average()
+        return func(*args, **(kwargs or {}))

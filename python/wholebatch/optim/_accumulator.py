@@ -1,0 +1,201 @@
+"""Gradient accumulation over a stream of mini-batches."""
+
+import math
+import numbers
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_VERSION = 1
+
+
+class Accumulator(Optimizer):
+    """Steps `optimizer` once for each `steps` mini-batches, on their gradients' weighted mean.
+
+    It is for streams, where the large batch never exists as one tensor. The result is that of the
+    large batch if each loss is a mean of independent terms, and `weight` is its denominator.
+    BatchNorm and losses that mix rows need a `budget` block instead.
+
+    The parameter groups are those of `optimizer`. To clip the mean gradient, do so in a hook from
+    `optimizer.register_step_pre_hook`.
+
+    >>> import torch, wholebatch as wb
+    >>> weight = torch.zeros((), requires_grad=True)
+    >>> optimizer = wb.optim.Accumulator(torch.optim.SGD([weight], lr=1), steps=4)
+    >>> for x in torch.tensor([1., 1., 1., 5.]).split(3):
+    ...     (weight * x).mean().backward()
+    ...     optimizer.step(weight=len(x))
+    >>> optimizer.flush(), weight.item()
+    (True, -2.0)
+    """
+
+    def __init__(self, optimizer: Optimizer, steps: int) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                "wholebatch.optim.Accumulator: expected an optimizer, but got a "
+                f"{type(optimizer).__name__}. Write Accumulator(torch.optim.Adam(parameters), 8)."
+            )
+        if isinstance(steps, bool) or not isinstance(steps, numbers.Integral):
+            raise TypeError(
+                f"wholebatch.optim.Accumulator: steps must be an integer, not {steps!r}."
+            )
+        if steps < 1:
+            raise ValueError(f"wholebatch.optim.Accumulator: steps must be 1 or more, not {steps}.")
+        # The whole window lives in `state`, which a block that fails puts back.
+        self.__setstate__(
+            {
+                "optimizer": optimizer,
+                "steps": int(steps),
+                "defaults": optimizer.defaults,
+                "state": defaultdict(dict),
+            }
+        )
+
+    optimizer: Optimizer
+    steps: int
+    state: Any
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("optimizer", "steps", "defaults", "state")}
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = groups
+
+    @property
+    def pending(self) -> int:
+        """The mini-batches of the open window. It is 0 after a `step` that has ended one."""
+        return len(self._weights)
+
+    @property
+    def _weights(self) -> list[float]:
+        return list(self.state.get("window", {}).get("weights", ()))
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the gradients of this mini-batch, and leaves the window as it is."""
+        self.optimizer.zero_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None, *, weight: SupportsFloat = 1) -> Any:
+        """Moves the gradients into the window, and steps the optimizer if that fills it.
+
+        Args:
+            closure: Computes the gradients, and is called once. Its result is returned.
+            weight: The denominator of this mini-batch's loss: its rows, or its counted tokens. With
+                0 its gradients are ignored, since a mean of nothing is NaN.
+        """
+        share = _checked_weight(weight)
+        if closure is not None and not callable(closure):
+            raise TypeError(
+                f"wholebatch.optim.Accumulator: {closure!r} is not a closure. Name the weight, as "
+                "in step(weight=len(x))."
+            )
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            for parameter in self._parameters():
+                if parameter.grad is not None and share > 0:
+                    _add(self.state[parameter], parameter.grad, share)
+                parameter.grad = None
+        self.state["window"] = {"weights": [*self._weights, share]}
+        if self.pending >= self.steps:
+            self.flush()
+        return loss
+
+    def flush(self) -> bool:
+        """Ends the window early, on the mean of what it has. Returns whether the optimizer stepped.
+
+        A window that is empty, or whose weights are all 0, has no mean and takes no step.
+        """
+        total = math.fsum(self._weights)
+        if total > 0:
+            parameters = self._parameters()
+            waiting = [parameter.grad for parameter in parameters]
+            try:
+                for parameter in parameters:
+                    summed = self.state.get(parameter, {}).get("sum")
+                    mean = None if summed is None else summed / total
+                    parameter.grad = None if mean is None else mean.to(parameter)
+                self.optimizer.step()
+            finally:
+                for parameter, gradient in zip(parameters, waiting, strict=True):
+                    parameter.grad = gradient
+        self.state.clear()
+        return total > 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's state and the open window."""
+        windows = enumerate(self.state.get(parameter, {}) for parameter in self._parameters())
+        return {
+            "version": _VERSION,
+            "optimizer": self.optimizer.state_dict(),
+            "steps": self.steps,
+            "weights": self._weights,
+            "sums": {index: window["sum"].clone() for index, window in windows if "sum" in window},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resumes from `state_dict`, its `steps` included. A bad one changes nothing."""
+        if not {"version", "optimizer", "steps", "weights", "sums"} <= state_dict.keys():
+            raise ValueError(
+                "wholebatch.optim.Accumulator: this is not the state of an Accumulator. Load a "
+                "plain optimizer's state with accumulator.optimizer.load_state_dict."
+            )
+        if state_dict["version"] != _VERSION:
+            raise ValueError(
+                f"wholebatch.optim.Accumulator: the state has version {state_dict['version']!r}, "
+                f"and this release reads version {_VERSION}. Upgrade wholebatch."
+            )
+        parameters = dict(enumerate(self._parameters()))
+        state: dict[Any, Any] = {
+            "window": {"weights": list(map(_checked_weight, state_dict["weights"]))}
+        }
+        for index, summed in state_dict["sums"].items():
+            if (parameter := parameters.get(index)) is None or parameter.shape != summed.shape:
+                raise ValueError(
+                    f"wholebatch.optim.Accumulator: the state has a gradient of shape "
+                    f"{tuple(summed.shape)} for parameter {index}, which does not fit this "
+                    "optimizer. Give it the parameters that it had when the state was saved."
+                )
+            state[parameter] = {"sum": summed.to(parameter.device, _sum_type(parameter), copy=True)}
+        steps = int(state_dict["steps"])
+        self.optimizer.load_state_dict(state_dict["optimizer"])
+        self.steps, self.state = steps, defaultdict(dict, state)
+
+
+def _checked_weight(weight: SupportsFloat) -> float:
+    if not isinstance(weight, SupportsFloat):
+        raise TypeError(f"wholebatch.optim.Accumulator: weight must be a number, not {weight!r}.")
+    if not 0 <= (share := float(weight)) < math.inf:
+        raise ValueError(
+            f"wholebatch.optim.Accumulator: weight counts a mini-batch's rows or tokens, so it "
+            f"must be finite and not negative, but it is {share}."
+        )
+    return share
+
+
+def _sum_type(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _add(window: dict[str, Tensor], gradient: Tensor, weight: float) -> None:
+    gradient = gradient.to(_sum_type(gradient))
+    if (summed := window.get("sum")) is None:
+        window["sum"] = gradient * weight
+    elif summed.is_sparse and not gradient.is_sparse:
+        window["sum"] = gradient * weight + summed
+    else:
+        summed.add_(gradient, alpha=weight)

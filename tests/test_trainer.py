@@ -1,0 +1,92 @@
+"""The transformers Trainer gives the same weights and logs with and without `wrap`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import wholebatch as wb
+from support import assert_same, snapshot
+
+transformers = pytest.importorskip("transformers")
+from hosts import collate, hf_outcome, hf_trainer  # noqa: E402
+
+MIB = 1 << 20
+
+
+def assert_same_run(build, run=lambda trainer: trainer.train(), **options):
+    """Runs a new trainer with and without the adapter, and returns the wrapped one."""
+    outcomes = []
+    for is_wrapped in (False, True):
+        trainer = build()
+        if is_wrapped:
+            options = {"micro_batch": 5, "strict": True} | options
+            assert wb.transformers.wrap(trainer, **options) is trainer
+        run(trainer)
+        outcomes.append(hf_outcome(trainer))
+    plain, wrapped = outcomes
+    assert_same(snapshot(weights=wrapped["weights"]), snapshot(weights=plain["weights"]))
+    assert wrapped["logs"] == [pytest.approx(entry, 1e-5) for entry in plain["logs"]]  # float32
+    assert any(sweep.micro_batch < sweep.rows for sweep in trainer.report.sweeps)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"max_grad_norm": 0.1, "warmup_steps": 1, "eval_strategy": "epoch"},
+        {"per_device_train_batch_size": 16, "label_smoothing_factor": 0.1},
+        {"activation_checkpointing": True},
+    ],
+)
+def test_padded_sentences_give_the_full_batch_weights_and_logs(tmp_path, arguments):
+    trainer = assert_same_run(lambda: hf_trainer(tmp_path, **arguments))
+    assert trainer.state.global_step == 4
+    assert trainer.report.recompute_ratio < 1.1
+
+
+def test_a_subclass_may_have_a_contrastive_loss_and_an_input_with_no_batch(tmp_path):
+    class Contrastive(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            states = model.transformer(inputs["input_ids"]).last_hidden_state * inputs["scales"]
+            scores = states[:, 0] @ states[:, 1].T
+            return F.cross_entropy(scores, torch.arange(len(scores)))
+
+    def collator(examples):
+        return collate(examples) | {"scales": torch.linspace(0, 1, 8)}
+
+    assert_same_run(
+        lambda: hf_trainer(tmp_path, Contrastive, collator=collator), in_dims={"scales": None}
+    )
+
+
+def test_a_step_stays_inside_its_budget(tmp_path):
+    def build():
+        return hf_trainer(tmp_path, collator=lambda examples: collate(examples * 100), max_steps=1)
+
+    report = assert_same_run(build, memory="3MiB", micro_batch=None).report
+    assert report.peak_bytes <= 3 * MIB < report.unsplit_bytes / 4
+
+
+def test_a_checkpoint_resumes(tmp_path):
+    def run(trainer):
+        trainer.train()
+        files = list((tmp_path / "checkpoint-1").iterdir())
+        assert files and not any(b"wholebatch" in file.read_bytes() for file in files)
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+
+    assert_same_run(lambda: hf_trainer(tmp_path, save_strategy="steps", save_steps=1), run)
+
+
+def test_the_trainers_own_accumulation_is_explained_and_still_works(tmp_path):
+    with pytest.warns(UserWarning, match="gradient_accumulation_steps=2.*train_batch_size by 2"):
+        assert_same_run(lambda: hf_trainer(tmp_path, gradient_accumulation_steps=2))
+
+
+def test_bad_arguments_are_refused(tmp_path):
+    trainer = hf_trainer(tmp_path)
+    with pytest.raises(TypeError, match=r"expected a transformers\.Trainer"):
+        wb.transformers.wrap(trainer.model)
+    with pytest.raises(TypeError, match='parallel="batch"'):
+        wb.transformers.wrap(trainer, batch_across=object())
+    assert not hasattr(trainer, "report")
