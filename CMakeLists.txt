@@ -36,6 +36,12 @@ file(GLOB plan_sources CONFIGURE_DEPENDS src/plan/*.cpp)
 add_library(wholebatch_plan STATIC ${plan_sources})
 target_include_directories(wholebatch_plan PUBLIC src)
 
+# So does what the front ends share: budgets and reports.
+file(GLOB common_sources CONFIGURE_DEPENDS src/common/*.cpp)
+add_library(wholebatch_common OBJECT ${common_sources})
+target_include_directories(wholebatch_common PUBLIC include)
+target_link_libraries(wholebatch_common PUBLIC wholebatch_plan)
+
 # An object library, so that the linker keeps the operators' static registrations.
 file(GLOB core_sources CONFIGURE_DEPENDS
      src/aten/*.cpp src/block/*.cpp src/record/*.cpp src/rules/*.cpp src/run/*.cpp)
@@ -52,10 +58,16 @@ target_precompile_headers(wholebatch_kernels PRIVATE [["aten/pch.h"]])
 
 file(GLOB binding_sources CONFIGURE_DEPENDS python/csrc/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
-target_link_libraries(_C PRIVATE wholebatch_core wholebatch_kernels torch::python)
+target_link_libraries(_C PRIVATE wholebatch_common wholebatch_core wholebatch_kernels torch::python)
+
+# The planner for JAX. It takes pybind11 from PyTorch's headers, and links no PyTorch library.
+file(GLOB planner_sources CONFIGURE_DEPENDS python/csrc/planner/*.cpp)
+Python_add_library(_planner MODULE WITH_SOABI ${planner_sources})
+target_include_directories(_planner SYSTEM PRIVATE ${torch_root}/include)
+target_link_libraries(_planner PRIVATE wholebatch_common)
 
 file(WRITE ${PROJECT_BINARY_DIR}/_built_for.py "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
-install(TARGETS _C DESTINATION wholebatch)
+install(TARGETS _C _planner DESTINATION wholebatch)
 install(FILES ${PROJECT_BINARY_DIR}/_built_for.py DESTINATION wholebatch)
 
 if(WHOLEBATCH_TESTS)

@@ -1,8 +1,6 @@
 """The block, and the functions that are called inside it."""
 
 import contextlib
-import math
-import numbers
 import os
 import threading
 from collections.abc import Mapping
@@ -14,13 +12,11 @@ import torch
 from . import _journal, _trees, _wrappers
 from ._errors import BudgetError
 from ._extension import _C
+from ._limits import Memory, checked_memory, checked_micro_batch
 from ._modes import DispatchMode, FunctionMode, Hooks, active_mode
 from ._report import Report, report_of
 
 Tree = TypeVar("Tree")
-Memory = int | float | str | None
-
-_MOST = 1 << 62
 
 
 class _Session:
@@ -101,30 +97,10 @@ os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 def _amount(memory: object) -> _C.Amount:
-    if memory is None:
+    amount = checked_memory(memory)
+    if amount is None:
         return _C.Amount()
-    if isinstance(memory, str):
-        return _C.Amount.parse(memory.encode(errors="replace").decode().replace("\0", "?"))
-    if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
-        raise TypeError(
-            f"wholebatch: cannot use {memory!r} as a memory budget. Give bytes, or text such as "
-            '"2GiB", "500 MB" or "80%".'
-        )
-    count = float(memory)
-    if not math.isfinite(count) or 0 < count < 1:
-        raise ValueError(
-            f"wholebatch: cannot use {memory!r} as a memory budget: a number counts bytes. Give a "
-            'share of the free memory as text, such as "80%".'
-        )
-    return _C.Amount.of_bytes(max(-_MOST, min(math.floor(count), _MOST)))
-
-
-def _row_cap(micro_batch: object) -> int | None:
-    if micro_batch is None:
-        return None
-    if isinstance(micro_batch, bool) or not isinstance(micro_batch, numbers.Integral):
-        raise TypeError(f"wholebatch: micro_batch must be an integer or None, not {micro_batch!r}.")
-    return max(-_MOST, min(int(micro_batch), _MOST))
+    return _C.Amount.parse(amount) if isinstance(amount, str) else _C.Amount.of_bytes(amount)
 
 
 class budget:
@@ -173,7 +149,7 @@ class budget:
             raise TypeError(f'wholebatch: spill must be a folder, "host" or None, not {spill!r}.')
         self._options = _C.Options(
             _amount(memory),
-            _row_cap(micro_batch),
+            checked_micro_batch(micro_batch),
             None if spill is None else os.fsencode(spill),
             bool(strict),
             random == "torch",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import _trees, _wrappers
-from ._budget import Memory
+from ._limits import Memory
 from ._outcomes import NUDGE, Outcome, beyond, judge, tolerance_of
 from ._report import Report
 from ._start import Start

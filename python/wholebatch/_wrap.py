@@ -7,7 +7,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 
-from ._budget import Memory, budget, keep, split_together
+from ._budget import budget, keep, split_together
+from ._limits import Memory
 from ._report import Report
 
 Arguments = ParamSpec("Arguments")

@@ -1,21 +1,14 @@
 #include "block/account.h"
 
 #include <algorithm>
-#include <bit>
+
+#include "common/limits.h"
 
 namespace wholebatch {
 namespace {
 
 /// Spending is rounded up to this share of the budget.
 constexpr int64_t kGranules = 256;
-
-/// Free memory wavers, and the plan cache should not notice.
-int64_t leading_bits(int64_t bytes) {
-  constexpr int kKept = 4;
-  const int dropped =
-      std::max(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(bytes))) - kKept);
-  return bytes >> dropped << dropped;
-}
 
 class ImaginaryMemory final : public run::Memory {
  public:
@@ -37,8 +30,7 @@ void Account::open(std::shared_ptr<run::Memory> memory) {
   memory_ = std::move(memory);
   peak_ = 0;
   free_at_entry_ = memory_->free_bytes();
-  const auto share = static_cast<int64_t>(amount_.share * static_cast<double>(free_at_entry_));
-  set_budget(amount_.bytes > 0 ? amount_.bytes : leading_bits(share));
+  set_budget(budget_of(amount_, free_at_entry_));
 }
 
 void Account::use_device(at::Device device) {
@@ -87,10 +79,7 @@ BudgetError Account::error(int64_t needed, const std::string& what,
                            const std::string& advice) const {
   needed = std::max(needed, budget_) + 1;
   needed += needed / (kGranules / 2);  // So that it still fits after the rounding in `room`.
-  return {"wholebatch: this step needs a budget of at least " + format_bytes(needed) + " (" +
-              std::to_string(needed) + " bytes), and has " + format_bytes(budget_) + " (" +
-              std::to_string(budget_) + " bytes). It is needed for " + what + ". " + advice,
-          needed, budget_};
+  return budget_error(needed, budget_, what, advice);
 }
 
 BudgetError Account::error(const run::Overrun& overrun, const std::string& what) const {
@@ -100,12 +89,7 @@ BudgetError Account::error(const run::Overrun& overrun, const std::string& what)
 }
 
 std::optional<std::string> Account::doubt() const {
-  if (budget_ <= free_at_entry_) {
-    return std::nullopt;
-  }
-  return "wholebatch: the budget of " + format_bytes(budget_) + " is more than the " +
-         format_bytes(free_at_entry_) + " that are free on " + device().str() +
-         ", so the step may run out of memory. Lower it, or leave it out.";
+  return doubt_about(budget_, free_at_entry_, device().str());
 }
 
 }  // namespace wholebatch

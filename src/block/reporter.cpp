@@ -1,23 +1,12 @@
 #include "block/reporter.h"
 
-#include <cmath>
 #include <mutex>
 #include <set>
 
 #include "plan/cost.h"
-#include "plan/planner.h"
 
 namespace wholebatch {
 namespace {
-
-constexpr double kCostlyRatio = 3;
-
-/// The plan's cost over the plain step's. The calls that micro-batches add count only where they
-/// take noticeable time and the budget is what forces them.
-double cost_ratio(const plan::Plan& plan, const plan::Limits& limits) {
-  const bool calls_count = plan.cost > 1 && limits.micro_batch == INT64_MAX;
-  return plan.plain_work > 0 ? (calls_count ? plan.cost : plan.work) / plan.plain_work : 1;
-}
 
 bool is_first_time(std::string key) {
   static std::mutex mutex;
@@ -26,30 +15,14 @@ bool is_first_time(std::string key) {
   return seen.insert(std::move(key)).second;
 }
 
-std::string to_string(const record::Site& site) {
-  return site.where.empty() ? site.name : site.name + " at " + site.where;
-}
+std::string to_string(const record::Site& site) { return describe_site(site.name, site.where); }
 
 }  // namespace
 
 void Reporter::note_split(int64_t rows) { rows_ = std::max(rows_, rows); }
 
 void Reporter::note_whole_op(const record::Site& site) {
-  if (options_.strict) {
-    throw std::runtime_error(
-        "wholebatch: " + to_string(site) +
-        " has no rule that splits it along this batch, and strict=True refuses to run it "
-        "on the whole batch. Pass strict=False: the result is still exact.");
-  }
-  const auto same = [&](const WholeOp& op) {
-    return op.name == site.name && op.where == site.where;
-  };
-  if (const auto found = std::ranges::find_if(report_.whole_ops, same);
-      found != report_.whole_ops.end()) {
-    ++found->count;
-  } else {
-    report_.whole_ops.push_back({site.name, site.where});
-  }
+  add_whole_op(report_, site.name, site.where, options_.strict);
 }
 
 void Reporter::note_whole_ops(const plan::Subgraph& subgraph) {
@@ -62,40 +35,15 @@ void Reporter::note_whole_ops(const plan::Subgraph& subgraph) {
   }
 }
 
-std::string Reporter::describe(const Evaluation& evaluation, plan::OpId id) const {
-  const plan::Program& program = *evaluation.plan->program;
-  const auto site = [&](const plan::Op& op) {
-    return to_string(trace_.site(evaluation.subgraph.nodes()[op.source]));
-  };
-  const plan::Op& op = program.ops[id];
-  if (op.kind == plan::Op::Kind::Compute) {
-    return site(op);
-  }
-  if (op.kind != plan::Op::Kind::Gather) {
-    return "a sum over the batch";
-  }
-  const auto user =
-      std::ranges::find_if(program.ops.begin() + id, program.ops.end(), [&](const plan::Op& other) {
-        return other.signature != nullptr &&
-               std::ranges::find(other.operands, op.first_result) != other.operands.end();
-      });
-  return user == program.ops.end() ? "a value that is kept or read"
-                                   : "gathering for " + site(*user);
+Explainer Reporter::explain(const Evaluation& evaluation) const {
+  return {evaluation.subgraph, *evaluation.plan,
+          [this](plan::NodeId id) { return to_string(trace_.site(id)); }};
 }
 
 void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& read,
                                int64_t spent) {
   const plan::Plan& plan = *evaluation.plan;
   const auto& nodes = evaluation.subgraph.nodes();
-  report_.predicted_bytes = std::max(report_.predicted_bytes, spent + plan.peak_bytes);
-  report_.unsplit_bytes = std::max(report_.unsplit_bytes, spent + plan.unsplit_bytes);
-  report_.spilled_bytes += plan.spilled_bytes;
-
-  for (const plan::Phase& phase : plan.phases) {
-    report_.phases.push_back(
-        {phase.cost, spent + phase.held_bytes, spent + phase.peak_bytes, phase.is_sweep});
-  }
-
   work_ += plan.work;
   counted_.resize(trace_.graph().node_count());
   const std::vector<plan::OpCost> costs = plan::op_costs(*plan.program);
@@ -107,42 +55,19 @@ void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& 
     }
   }
 
-  const std::string reader = read.empty() ? "" : to_string({"read by " + read, frontend_.where()});
-  for (const plan::Sweep& sweep : plan.sweeps) {
-    const std::string barrier = describe(evaluation, sweep.cause);
-    report_.sweeps.push_back({sweep.rows, sweep.micro_batch,
-                              read.empty() ? barrier : c10::str(reader, ", for ", barrier)});
-  }
-  if (const int64_t rows = evaluation.subgraph.most_rows(); plan.sweeps.empty() && rows > 0) {
-    report_.sweeps.push_back({rows, rows, read.empty() ? "the batch fits" : reader});
-  }
+  explain(evaluation)
+      .add_to(report_, spent,
+              read.empty() ? "" : to_string({"read by " + read, frontend_.where()}));
   warn_if_costly(evaluation);
 }
 
 void Reporter::warn_if_costly(const Evaluation& evaluation) {
-  const double ratio = cost_ratio(*evaluation.plan, evaluation.limits);
-  if (ratio <= kCostlyRatio ||
-      !is_first_time(frontend_.where() + std::to_string(account_.budget()))) {
-    return;
+  if (is_costly(*evaluation.plan, evaluation.limits) &&
+      is_first_time(frontend_.where() + std::to_string(account_.budget()))) {
+    frontend_.warn(explain(evaluation)
+                       .cost_warning(evaluation.roots, evaluation.limits, account_.budget(),
+                                     /*has_spill=*/true));
   }
-  const auto mends = [&](const plan::Limits& limits) {
-    return cost_ratio(plan::make_plan(evaluation.subgraph, evaluation.roots, limits), limits) <=
-           kCostlyRatio;
-  };
-  plan::Limits limits = evaluation.limits;
-  const int64_t spent = account_.budget() - limits.bytes;
-  constexpr int kMostTries = 24;
-  for (int tries = 0; tries < kMostTries && (tries == 0 || !mends(limits)); ++tries) {
-    limits.bytes *= 2;
-  }
-  std::string remedy = "A budget of " + format_bytes(limits.bytes + limits.bytes / 64 + spent);
-  limits = evaluation.limits;
-  if (!std::exchange(limits.may_spill, true) && mends(limits)) {
-    remedy += ", or spill= with a folder on a fast disk,";
-  }
-  frontend_.warn("wholebatch: under a budget of " + format_bytes(account_.budget()) +
-                 " this step costs about " + std::to_string(std::lround(ratio)) +
-                 " times the plain one. " + remedy + " would bring that under three times.");
 }
 
 BudgetError Reporter::does_not_fit(const Evaluation& evaluation) const {
@@ -150,21 +75,13 @@ BudgetError Reporter::does_not_fit(const Evaluation& evaluation) const {
   if (plan.hungriest == plan::kNone) {
     return account_.error(account_.spent(), "the recorded step", "Raise the budget.");
   }
-  const plan::Op& op = plan.program->ops[plan.hungriest];
-  const std::string what = describe(evaluation, plan.hungriest) +
-                           (op.cut ? " on a single row" : " on whole tensors") +
-                           ", with the gradients and other whole values that exist by then";
   std::string advice = options_.spill ? "Raise the budget" : "Raise the budget, pass spill=";
-  advice += ", or keep and read fewer full-batch values.";
-  if (!report_.whole_ops.empty()) {
-    const WholeOp& whole = report_.whole_ops.front();
-    advice +=
-        " " + to_string({whole.name, whole.where}) + " takes the whole batch for want of a rule.";
-  }
+  advice += ", or keep and read fewer full-batch values." + blame_whole_op(report_);
   // The plan leaves out small temporaries, and a user who passes this number should succeed.
   constexpr int64_t kTemporaries = 4096;
   const int64_t margin = plan.least_bytes / 32 + kTemporaries;
-  return account_.error(account_.spent() + plan.least_bytes + margin, what, advice);
+  return account_.error(account_.spent() + plan.least_bytes + margin,
+                        explain(evaluation).hungriest(), advice);
 }
 
 void Reporter::warn() {

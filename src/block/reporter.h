@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "block/account.h"
+#include "common/explain.h"
 #include "plan/plan.h"
 #include "record/trace.h"
 #include "wholebatch/report.h"
@@ -42,7 +43,7 @@ class Reporter {
   Report finish(int64_t graph_bytes);
 
  private:
-  std::string describe(const Evaluation& evaluation, plan::OpId id) const;
+  Explainer explain(const Evaluation& evaluation) const;
   void warn_if_costly(const Evaluation& evaluation);
 
   const Options& options_;

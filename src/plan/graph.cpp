@@ -62,7 +62,10 @@ std::span<const ValueId> Graph::operands(NodeId id) const {
 }
 
 ValueId Graph::buffer(ValueId id) const {
-  return producer(id).kind == Signature::Kind::View ? operands(value(id).node)[0] : id;
+  while (producer(id).kind == Signature::Kind::View) {
+    id = operands(value(id).node)[0];
+  }
+  return id;
 }
 
 int64_t Graph::bytes() const {

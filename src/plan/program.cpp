@@ -188,7 +188,7 @@ class Builder {
     }
     if (view) {
       program_.slots.back().bytes = 0;
-      program_.slots.back().buffer = program_.ops.back().operands[0];
+      program_.slots.back().buffer = program_.slots[program_.ops.back().operands[0]].buffer;
     }
     for (int32_t r = 0; r < count; ++r) {
       if (is_computed(node.first_result + r)) {

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "common/limits.h"
 #include "run/arena.h"
 #include "run/memory.h"
 

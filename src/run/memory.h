@@ -68,8 +68,6 @@ class Enforcement {
 std::unique_ptr<Memory> host_memory();
 /// Returns the pool's idle memory to the operating system.
 void release_host_pool();
-/// What the operating system, and any container, would let this process take.
-int64_t free_host_bytes();
 
 /// The tensors of an accelerator, as its caching allocator counts them.
 std::unique_ptr<Memory> accelerator_memory(at::Device device);

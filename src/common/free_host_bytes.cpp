@@ -6,13 +6,13 @@
 #include <optional>
 #include <string>
 
-#include "run/memory.h"
+#include "common/limits.h"
 
 #ifdef __APPLE__
 #include <mach/mach.h>
 #endif
 
-namespace wholebatch::run {
+namespace wholebatch {
 
 #ifdef __APPLE__
 
@@ -87,4 +87,4 @@ int64_t free_host_bytes() {
 
 #endif
 
-}  // namespace wholebatch::run
+}  // namespace wholebatch

@@ -1,0 +1,238 @@
+// wholebatch._planner: the planner without PyTorch, for a front end that is written in Python.
+// Its types are local to the module, since wholebatch._C binds some of the same.
+
+#include <pybind11/functional.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <tuple>
+#include <variant>
+
+#include "step.h"
+
+namespace wholebatch::python {
+namespace {
+
+namespace py = pybind11;
+
+// Small values cross as tuples, and None stands for "whole" or "absent".
+using PyLayout = std::optional<std::tuple<int32_t, int32_t, int64_t>>;
+using PyPlaces = std::vector<std::optional<std::pair<int32_t, int64_t>>>;
+using PyFactor = std::tuple<int64_t, PyPlaces, PyPlaces>;
+/// Sizes, bytes an element, the same while it is summed, workspace, and whether it is a sum.
+using PyResult = std::tuple<plan::Shape, int64_t, int64_t, int64_t, bool>;
+/// Its value, whether result 0 can be written over it, and workspace.
+using PyOperand = std::tuple<plan::ValueId, bool, int64_t>;
+
+PyLayout to_python(plan::Layout layout) {
+  return layout ? PyLayout({layout.dim, layout.rows, layout.inner}) : std::nullopt;
+}
+
+plan::Layout to_layout(const PyLayout& layout) {
+  return layout ? std::make_from_tuple<plan::Layout>(*layout) : plan::Layout{};
+}
+
+std::vector<plan::Place> to_places(const PyPlaces& places, size_t count) {
+  if (places.size() != count) {
+    throw std::logic_error("wholebatch: a factor needs a place for each operand and result");
+  }
+  std::vector<plan::Place> converted;
+  for (const auto& place : places) {
+    converted.push_back(place ? plan::Place{place->first, place->second} : plan::Place{});
+  }
+  return converted;
+}
+
+plan::Rule to_rule(const std::vector<PyFactor>& factors, size_t operands, size_t results) {
+  plan::Rule rule;
+  for (const auto& [size, in_operands, in_results] : factors) {
+    rule.factors.push_back(
+        {size, to_places(in_operands, operands), to_places(in_results, results)});
+  }
+  return rule;
+}
+
+plan::ValueId add_input(plan::Graph& graph, const plan::Shape& sizes, int64_t itemsize,
+                        const PyLayout& batch) {
+  const auto signature = std::make_shared<NodeSignature>();
+  signature->kind = plan::Signature::Kind::Input;
+  signature->first_result = graph.value_count();
+  signature->results.push_back({.geometry = plan::contiguous(sizes, itemsize)});
+  signature->rule.combiners.push_back(plan::Combiner::None);
+  return graph.add_input(*signature, to_layout(batch));
+}
+
+void add_node(plan::Graph& graph, const std::string& name, const std::vector<PyOperand>& operands,
+              const std::vector<PyResult>& results, const std::vector<PyFactor>& factors,
+              double flops, bool is_view, bool linear) {
+  const auto signature = std::make_shared<NodeSignature>();
+  signature->name = name;
+  signature->kind = is_view ? plan::Signature::Kind::View : plan::Signature::Kind::Compute;
+  signature->first_result = graph.value_count();
+  signature->rule = to_rule(factors, operands.size(), results.size());
+  signature->flops = flops;
+  signature->linear = linear;
+  std::vector<plan::ValueId> values;
+  for (const auto& [value, reusable, workspace] : operands) {
+    values.push_back(value);
+    signature->operands.push_back({.reusable = reusable, .workspace = workspace});
+  }
+  for (const auto& [sizes, itemsize, sum_itemsize, workspace, is_sum] : results) {
+    signature->results.push_back({.geometry = plan::contiguous(sizes, itemsize),
+                                  .workspace = workspace,
+                                  .sum_itemsize = sum_itemsize});
+    // The planner merges sums, and leaves every other combiner to the front end.
+    signature->rule.combiners.push_back(is_sum ? plan::Combiner::Sum : plan::Combiner::None);
+  }
+  graph.add(*signature, values);
+}
+
+/// The size of each factor of a reshape, and its place in the operand and in the result.
+auto reshape_factors(const plan::Shape& from, const plan::Shape& to) {
+  std::vector<std::tuple<int64_t, int32_t, int64_t, int32_t, int64_t>> found;
+  const plan::Rule rule = plan::view_rule(plan::contiguous(from, 1), plan::contiguous(to, 1));
+  for (const auto& [size, operands, results] : rule.factors) {
+    found.emplace_back(size, operands[0].dim, operands[0].inner, results[0].dim, results[0].inner);
+  }
+  return found;
+}
+
+void bind_graph(py::module_& module) {
+  const auto rule = [](const plan::Graph& graph, plan::NodeId id) -> const plan::Rule& {
+    return graph.node(id).signature->rule;
+  };
+  py::class_<plan::Graph>(module, "Graph", py::module_local())
+      .def(py::init<>())
+      .def("add_input", add_input)
+      .def("add_node", add_node)
+      .def("batch", [](const plan::Graph& graph,
+                       plan::ValueId id) { return to_python(graph.value(id).batch[0]); })
+      .def("lacks_rule",
+           [](const plan::Graph& graph, plan::NodeId id) { return graph.node(id).lacks_rule; })
+      .def("cut_for_result", [rule](const plan::Graph& graph, plan::NodeId id, size_t result,
+                                    const PyLayout& layout) {
+        return to_python(rule(graph, id).cut_for_result(result, to_layout(layout)));
+      });
+  module.def("reshape_factors", reshape_factors);
+}
+
+void bind_plan(py::module_& module) {
+  using Action = plan::Step::Action;
+  py::enum_<Action>(module, "Action", py::module_local())
+      .value("RUN", Action::Run)
+      .value("REDUCE", Action::Reduce)
+      .value("SWEEP", Action::Sweep)
+      .value("KEEP", Action::Keep)
+      .value("LOAD", Action::Load);
+  using Kind = plan::Op::Kind;
+  py::enum_<Kind>(module, "Kind", py::module_local())
+      .value("LEAF", Kind::Leaf)
+      .value("COMPUTE", Kind::Compute)
+      .value("VIEW", Kind::View)
+      .value("GATHER", Kind::Gather)
+      .value("TERM", Kind::Term)
+      .value("TOTAL", Kind::Total);
+  const auto list = [](const std::vector<plan::Step>& steps) {
+    py::list listed;
+    for (const plan::Step& step : steps) {
+      listed.append(py::make_tuple(step.action, step.id));
+    }
+    return listed;
+  };
+  py::class_<plan::Plan>(module, "Plan", py::module_local())
+      .def_readonly("fits", &plan::Plan::fits)
+      .def_readonly("least_bytes", &plan::Plan::least_bytes)
+      .def_readonly("peak_bytes", &plan::Plan::peak_bytes)
+      .def("roots", [](const plan::Plan& plan) { return plan.program->roots; })
+      .def("steps", [list](const plan::Plan& plan) { return list(plan.steps); })
+      .def("sweeps",
+           [list](const plan::Plan& plan) {
+             py::list sweeps;
+             for (const plan::Sweep& sweep : plan.sweeps) {
+               sweeps.append(py::make_tuple(sweep.rows, sweep.micro_batch, list(sweep.steps)));
+             }
+             return sweeps;
+           })
+      .def("ops",
+           [](const plan::Plan& plan) {
+             py::list ops;
+             for (const plan::Op& op : plan.program->ops) {
+               ops.append(py::make_tuple(op.kind, to_python(op.cut), op.operands, op.first_result));
+             }
+             return ops;
+           })
+      .def("slots", [](const plan::Plan& plan) {
+        py::list slots;
+        for (const plan::Slot& slot : plan.program->slots) {
+          const auto total = slot.total == plan::kNone ? std::nullopt : std::optional(slot.total);
+          slots.append(py::make_tuple(slot.op, value_of(slot), to_python(slot.split), total));
+        }
+        return slots;
+      });
+}
+
+void bind_step(py::module_& module) {
+  py::class_<plan::Limits>(module, "Limits", py::module_local())
+      .def(py::init([](int64_t bytes, std::optional<int64_t> micro_batch) {
+        return plan::Limits{.bytes = bytes, .micro_batch = micro_batch.value_or(INT64_MAX)};
+      }));
+  py::class_<Report>(module, "Report", py::module_local())
+      .def_readwrite("device", &Report::device)
+      .def_readwrite("is_estimate", &Report::is_estimate)
+      .def_readwrite("budget_bytes", &Report::budget_bytes)
+      .def_readwrite("peak_bytes", &Report::peak_bytes)
+      .def("add_sweep_if_none",
+           [](Report& report, int64_t rows, int64_t micro_batch) {
+             if (report.sweeps.empty()) {
+               report.sweeps.push_back({rows, micro_batch, "nothing needs splitting"});
+             }
+           })
+      .def("to_json", &Report::to_json)
+      .def("to_table", &Report::to_table);
+  py::class_<Step>(module, "Step", py::module_local())
+      .def(py::init<const plan::Graph&, std::vector<plan::ValueId>, Step::Sites>(),
+           py::keep_alive<1, 2>())
+      .def("nodes", [](const Step& step) { return step.subgraph().nodes(); })
+      .def("cut",
+           [](const Step& step, plan::NodeId id) { return to_python(step.subgraph().cut(id)); })
+      .def("plan", &Step::plan, py::call_guard<py::gil_scoped_release>())
+      .def("start_report", &Step::start_report)
+      .def("finish_report", &Step::finish_report)
+      .def("refuse", [](const Step& step, const Report& report, const plan::Plan& least,
+                        int64_t needed) { throw step.does_not_fit(report, least, needed); })
+      .def("cost_warning", &Step::cost_warning);
+}
+
+int64_t budget_bytes(const std::optional<std::variant<int64_t, std::string>>& memory,
+                     int64_t free_bytes) {
+  Amount amount;
+  if (memory) {
+    const auto* text = std::get_if<std::string>(&*memory);
+    amount = text != nullptr ? Amount::parse(*text) : Amount::of_bytes(std::get<int64_t>(*memory));
+  }
+  return budget_of(amount, free_bytes);
+}
+
+void translate(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const BudgetError& budget) {
+    const py::object type = py::module_::import("wholebatch._errors").attr("BudgetError");
+    py::set_error(type, type(budget.what(), budget.needed_bytes(), budget.budget_bytes()));
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_planner, module) {
+  py::register_local_exception_translator(translate);
+  bind_graph(module);
+  bind_plan(module);
+  bind_step(module);
+  module.def("budget_bytes", budget_bytes);
+  module.def("check_micro_batch", check_micro_batch);
+  module.def("doubt_about", doubt_about);
+  module.def("free_host_bytes", free_host_bytes);
+}
+
+}  // namespace wholebatch::python

@@ -1,0 +1,51 @@
+#include "step.h"
+
+#include "plan/planner.h"
+
+namespace wholebatch::python {
+
+plan::ValueId value_of(const plan::Slot& slot) {
+  return dynamic_cast<const NodeSignature&>(*slot.signature).first_result + slot.result;
+}
+
+plan::Plan Step::plan(const plan::Limits& limits) const {
+  return plan::make_plan(subgraph_, roots_, limits);
+}
+
+Explainer Step::explain(const plan::Plan& plan) const {
+  return {subgraph_, plan,
+          [this](plan::NodeId id) { return std::apply(describe_site, sites_(id)); }};
+}
+
+Report Step::start_report(bool strict) const {
+  Report report;
+  for (const plan::NodeId id : subgraph_.nodes()) {
+    if (subgraph_.graph().node(id).lacks_rule) {
+      const auto [name, where] = sites_(id);
+      add_whole_op(report, name, where, strict);
+    }
+  }
+  return report;
+}
+
+void Step::finish_report(Report& report, const plan::Plan& plan) const {
+  explain(plan).add_to(report, 0, "");
+  report.recompute_ratio = plan.plain_work > 0 ? plan.work / plan.plain_work : 1;
+}
+
+BudgetError Step::does_not_fit(const Report& report, const plan::Plan& least,
+                               int64_t needed) const {
+  return budget_error(
+      needed, report.budget_bytes, explain(least).hungriest(),
+      "Raise the budget, or return fewer full-batch values." + blame_whole_op(report));
+}
+
+std::optional<std::string> Step::cost_warning(const plan::Plan& plan, const plan::Limits& limits,
+                                              int64_t budget) const {
+  if (!is_costly(plan, limits)) {
+    return std::nullopt;
+  }
+  return explain(plan).cost_warning(roots_, limits, budget, /*has_spill=*/false);
+}
+
+}  // namespace wholebatch::python
