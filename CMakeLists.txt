@@ -53,7 +53,8 @@ target_precompile_headers(wholebatch_core PRIVATE [["aten/pch.h"]])
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
 add_library(wholebatch_kernels OBJECT ${kernel_sources})
 target_link_libraries(wholebatch_kernels PUBLIC wholebatch_plan torch::core torch::threads)
-target_compile_options(wholebatch_kernels PRIVATE -O3 -fopenmp-simd -fno-math-errno)
+target_compile_options(wholebatch_kernels PRIVATE -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math
+                       -ffp-contract=fast)
 target_precompile_headers(wholebatch_kernels PRIVATE [["aten/pch.h"]])
 
 file(GLOB binding_sources CONFIGURE_DEPENDS python/csrc/*.cpp)
