@@ -104,6 +104,8 @@ def indexing() -> Samples:
     yield "index by two counters", case(lambda x: x[rows, rows], real(5, 5))
     yield "index by two counters", case(lambda x: x[rows[:, None], rows], real(5, 5))
     yield "index by a short counter", case(lambda x: x[rows[:3], labels[:3]], real(5, 3))
+    for x, dim in ((real(5, 3), 0), (real(3, 5), -1), (real(7, 3), 0)):
+        yield "index_select by a counter", case(lambda x, dim: x.index_select(dim, rows), x, dim)
     yield "index apart", case(lambda x, y: x[y, :, y], real(3, 4, 3, 2), integers(3, 5, 2))
     yield "_unsafe_index", case(lambda x, y: aten._unsafe_index(x, [None, y]), real(4, 3), labels)
     for accumulate in (False, True):
@@ -124,6 +126,9 @@ def indexing() -> Samples:
     yield "put", case(torch.put, real(4, 3), integers(12, 5, 3), real(5, 3), True)
     yield "index_add", case(torch.index_add, real(3, 4), 0, labels, real(5, 4), alpha=2)
     yield "scatter_add", case(torch.scatter_add, real(3, 4), 0, integers(3, 5, 4), real(5, 4))
+    for include_self in (False, True):
+        operands = real(3, 4), 0, integers(3, 5, 4), real(5, 4), "sum"
+        yield "scatter_reduce", case(torch.scatter_reduce, *operands, include_self=include_self)
     yield (
         "searchsorted",
         case(torch.searchsorted, real(5, 4).detach().sort()[0], real(5, 3).detach()),

@@ -208,7 +208,7 @@ KernelPtr Recorder::kernel_for(const Pending& pending, std::exception_ptr& failu
   for (int32_t i = 0; i < std::ssize(pending.positions) && pending.info.entry->looks_for_counters;
        ++i) {
     const at::Tensor operand = pending.operand(pending.positions[i]);
-    if (pending.positions[i].item >= 0 && !storages_.is_pending(operand) && counts_up(operand)) {
+    if (pending.positions[i].index > 0 && !storages_.is_pending(operand) && counts_up(operand)) {
       counters.push_back(i);
     }
   }

@@ -141,7 +141,12 @@ void label_index_vector(Builder& builder) {
 
 void index_select(Builder& builder) {
   const Indexed labels = along_index(builder);
-  builder.label_operand(builder.operand("self"), labels.self);
+  // A counter over all of a dimension, as from repeat_interleave(1), takes row b from row b.
+  std::vector<int32_t>& counters = builder.kernel().counters;
+  if (builder.operand_geometry(builder.operand("self")).sizes != builder.result_geometry(0).sizes) {
+    counters.clear();
+  }
+  builder.label_operand(builder.operand("self"), counters.empty() ? labels.self : labels.taken);
   label_index_vector(builder);
   builder.label_result(0, labels.taken);
   builder.copies_to_contiguous();
@@ -170,6 +175,11 @@ Describe put(const char* source, bool index_is_vector, Combiner combiner) {
     builder.label_result(0, labels.self, combiner);
     builder.kernel().addend = builder.operand("self");
   };
+}
+
+void scatter_reduce(Builder& builder) {
+  const bool adds = builder["reduce"].toStringRef() == "sum" && builder.flag("include_self");
+  put("src", false, adds ? Combiner::Sum : Combiner::None)(builder);
 }
 
 /// Index and source are matched in flat order, so only equal shapes pair their dimensions.
@@ -216,9 +226,10 @@ void add_indexing(Table& table) {
   for (const char* name : {"index_put", "_index_put_impl", "_unsafe_index_put"}) {
     table[name] = {.describe = index_put, .lower = lower_masked_put, .looks_for_counters = true};
   }
-  table.rule({"index_select"}, index_select);
+  table["index_select"] = {.describe = index_select, .looks_for_counters = true};
   table.rule({"gather"}, gather);
-  table.rule({"scatter", "scatter_reduce"}, put("src", false, Combiner::None));
+  table.rule({"scatter"}, put("src", false, Combiner::None));
+  table.rule({"scatter_reduce"}, scatter_reduce);
   table.rule({"scatter_add"}, put("src", false, Combiner::Sum));
   table.rule({"index_copy", "index_fill", "index_reduce"}, put("source", true, Combiner::None));
   table.rule({"index_add"}, put("source", true, Combiner::Sum));
