@@ -1,7 +1,9 @@
 """`Accumulator` over a stream takes the steps of its optimizer on the joined batches."""
 
 import copy
+import doctest
 import io
+import sys
 
 import pytest
 import torch
@@ -152,3 +154,7 @@ def test_bad_arguments_are_refused_and_lose_nothing():
         with pytest.raises(error, match=match):
             call()
     assert_same(snapshot(model=model, state=accumulator.state_dict()), before, 0)
+
+
+def test_the_docstring_example_runs():
+    assert doctest.testmod(sys.modules[Accumulator.__module__]) == (0, 5)
