@@ -72,6 +72,6 @@ class Block {
 };
 
 /// Returns the memory that is held for reuse by later blocks to the operating system.
-void empty_cache();
+WHOLEBATCH_API void empty_cache();
 
 }  // namespace wholebatch

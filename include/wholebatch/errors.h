@@ -7,10 +7,12 @@
 #include <string>
 #include <system_error>
 
+#include "wholebatch/export.h"
+
 namespace wholebatch {
 
 /// The step cannot run inside its budget. Thrown before the memory is taken.
-class BudgetError : public std::runtime_error {
+class WHOLEBATCH_API BudgetError : public std::runtime_error {
  public:
   BudgetError(const std::string& message, int64_t needed_bytes, int64_t budget_bytes)
       : std::runtime_error(message), needed_bytes_(needed_bytes), budget_bytes_(budget_bytes) {}
@@ -25,7 +27,7 @@ class BudgetError : public std::runtime_error {
 };
 
 /// The spill folder cannot be written or read.
-class SpillError : public std::system_error {
+class WHOLEBATCH_API SpillError : public std::system_error {
  public:
   using std::system_error::system_error;
 };

@@ -25,6 +25,8 @@ class Frontend {
   /// The user's current file and line.
   virtual std::string where() = 0;
   virtual void warn(const std::string& message) = 0;
+  /// Whether it calls `Block::expose` whenever the user takes a tensor's pointer.
+  virtual bool sees_pointers() const { return true; }
 };
 
 }  // namespace wholebatch

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "wholebatch/export.h"
+
 namespace wholebatch {
 
 /// An amount of memory: so many bytes, or a share of what is free on the computing device.
@@ -14,8 +16,8 @@ struct Amount {
   double share = 0.8;
 
   /// Reads text such as "2GiB", "500 mb" or "80%".
-  static Amount parse(std::string_view text);
-  static Amount of_bytes(int64_t bytes);
+  WHOLEBATCH_API static Amount parse(std::string_view text);
+  WHOLEBATCH_API static Amount of_bytes(int64_t bytes);
 };
 
 enum class Random : uint8_t {
@@ -34,12 +36,14 @@ struct Options {
   Random random = Random::Counter;
   /// The block will only be planned, so its tensors may be on the meta device.
   bool rehearsal = false;
+  /// False has a scope run its body as plain LibTorch.
+  bool enabled = true;
 
   /// Throws if an option cannot work.
-  void check() const;
+  WHOLEBATCH_API void check() const;
 };
 
 /// Bytes as text that `Amount::parse` reads back, rounded up.
-std::string format_bytes(int64_t bytes);
+WHOLEBATCH_API std::string format_bytes(int64_t bytes);
 
 }  // namespace wholebatch

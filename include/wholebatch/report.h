@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "wholebatch/export.h"
+
 namespace wholebatch {
 
 /// One pass over the batch.
@@ -53,8 +55,8 @@ struct Report {
   std::vector<SweepReport> sweeps;
   std::vector<Phase> phases;
 
-  std::string to_table() const;
-  std::string to_json() const;
+  WHOLEBATCH_API std::string to_table() const;
+  WHOLEBATCH_API std::string to_json() const;
 };
 
 }  // namespace wholebatch

@@ -54,7 +54,7 @@ void Inputs::add(plan::ValueId id, const std::shared_ptr<Source>& source, plan::
     input.version = tensor.unsafeGetTensorImpl()->version_counter();
     input.version_seen = input.version->current_version();
   }
-  if (can_change_unseen(source->storage)) {
+  if (can_change_unseen(source->storage) || (watches_all_ && tensor.is_cpu())) {
     // A known sum would hide a change that is taken back later, so only large spans rely on one.
     constexpr int64_t kCheapBytes = int64_t{1} << 16;
     std::vector<Source::Checksum> none;
@@ -73,8 +73,9 @@ void Inputs::verify(const Input& input, std::vector<Source::Checksum>& checked) 
       (input.checksum && *input.checksum != checksum_of(source, input.span, checked))) {
     throw std::runtime_error(
         "wholebatch: an input was overwritten before it was used. A block reads its inputs when it "
-        "ends, and this one was changed after an operator took it, through NumPy or by another "
-        "thread. Give each batch its own memory, as in torch.from_numpy(buffer).clone(), before "
+        "ends, and this one was changed after an operator took it, through NumPy, a pointer or "
+        "another thread. Give each batch its own memory, as in torch.from_numpy(buffer).clone(), "
+        "before "
         "wholebatch.split.");
   }
 }

@@ -32,6 +32,9 @@ struct Source {
 
 class Inputs {
  public:
+  /// With `watches_all`, any CPU tensor may be written through a pointer.
+  explicit Inputs(bool watches_all) : watches_all_(watches_all) {}
+
   /// `span` is the part of the source that the value shows. `tensor` gives its version counter.
   void add(plan::ValueId id, const std::shared_ptr<Source>& source, plan::Span span,
            const at::Tensor& tensor);
@@ -67,6 +70,7 @@ class Inputs {
   const Input* reader(const Source& source, plan::ValueId id) const;
   static void verify(const Input& input, std::vector<Source::Checksum>& checked);
 
+  bool watches_all_;
   std::unordered_map<plan::ValueId, Input> inputs_;
 };
 

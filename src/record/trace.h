@@ -33,7 +33,7 @@ struct Site {
 /// The graph, with what is needed beside it to run it through ATen and to explain it.
 class Trace {
  public:
-  explicit Trace(Frontend& frontend) : frontend_(frontend) {}
+  explicit Trace(Frontend& frontend) : frontend_(frontend), inputs_(!frontend.sees_pointers()) {}
 
   plan::Graph& graph() { return graph_; }
   const plan::Graph& graph() const { return graph_; }
