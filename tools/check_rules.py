@@ -1,6 +1,6 @@
 """Checks every rule and lowering against plain PyTorch, on PyTorch's OpInfo samples and our own.
 
-    python tools/check_rules.py [--quick] [--seed N] [--dtype float32] [--json] [name ...]
+    python tools/check_rules.py [--quick] [--seed N] [--dtype float32] [--libtorch] [name ...]
 
 Each sample runs in float64 with one dimension after another as the batch, in uneven pieces,
 forward, backward and double backward. The ATen calls that it makes are then checked alone, which
@@ -258,8 +258,11 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="fewer samples and dimensions")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float64", help="of the OpInfo samples")
+    parser.add_argument("--libtorch", action="store_true", help="without Python's meta kernels")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+    if options.libtorch:
+        torch._meta_registrations._meta_lib_dont_use_me_use_register_meta._destroy()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     effort = QUICK if options.quick else FULL

@@ -5,17 +5,10 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "aten/internals.h"
+#include "record/miniature.h"
 
 namespace wholebatch::record {
 namespace {
-
-at::Tensor meta_like(const TensorType& type) {
-  at::Tensor tensor = at::detail::empty_strided_meta(type.geometry.sizes, type.geometry.strides,
-                                                     type.element.dtype);
-  tensor._set_conj(type.element.conj);
-  tensor._set_neg(type.element.neg);
-  return tensor;
-}
 
 at::Device result_device(const rules::Call& call, const Kernel& kernel) {
   if (call.has("device")) {
@@ -28,6 +21,46 @@ at::Device result_device(const rules::Call& call, const Kernel& kernel) {
   const auto elsewhere = std::ranges::find_if(
       kernel.operand_types, [](const TensorType& type) { return !type.element.device.is_cpu(); });
   return elsewhere == kernel.operand_types.end() ? at::Device(at::kCPU) : elsewhere->element.device;
+}
+
+Stack run_meta(const Kernel& kernel, const rules::Call& call, const OperatorInfo& info,
+               at::Device device) {
+  Stack stack = call.arguments();
+  unshare_lists(stack);
+  for (size_t i = 0; i < kernel.operands.size(); ++i) {
+    set_tensor_at(stack, kernel.operand_positions[i], meta_like(kernel.operand_types[i]));
+  }
+  if (const int32_t argument = call.index("device"); argument >= 0) {
+    stack[argument] = at::Device(at::kMeta);
+  }
+  const KernelScope scope;
+  const at::AutoGradMode grad_mode(kernel.grad_mode);
+  if (info.entry->meta) {
+    stack = info.entry->meta({call.op(), stack});
+  } else {
+    try {
+      call.op().callBoxed(stack);
+    } catch (const c10::Error&) {
+      if (!can_try_miniature(call, info)) {
+        throw;
+      }
+      stack = returns_by_miniature(call, info);
+    }
+  }
+  if (info.entry->fix_returns) {
+    info.entry->fix_returns(call, device, stack);
+  }
+  return stack;
+}
+
+}  // namespace
+
+at::Tensor meta_like(const TensorType& type) {
+  at::Tensor tensor = at::detail::empty_strided_meta(type.geometry.sizes, type.geometry.strides,
+                                                     type.element.dtype);
+  tensor._set_conj(type.element.conj);
+  tensor._set_neg(type.element.neg);
+  return tensor;
 }
 
 void take_arguments(Kernel& kernel, const rules::Call& call, const OperatorInfo& info) {
@@ -54,29 +87,6 @@ void take_arguments(Kernel& kernel, const rules::Call& call, const OperatorInfo&
   }
 }
 
-Stack run_meta(const Kernel& kernel, const rules::Call& call, const OperatorInfo& info,
-               at::Device device) {
-  Stack stack = call.arguments();
-  unshare_lists(stack);
-  for (size_t i = 0; i < kernel.operands.size(); ++i) {
-    set_tensor_at(stack, kernel.operand_positions[i], meta_like(kernel.operand_types[i]));
-  }
-  if (const int32_t argument = call.index("device"); argument >= 0) {
-    stack[argument] = at::Device(at::kMeta);
-  }
-  const KernelScope scope;
-  const at::AutoGradMode grad_mode(kernel.grad_mode);
-  if (info.entry->meta) {
-    stack = info.entry->meta({call.op(), stack});
-  } else {
-    call.op().callBoxed(stack);
-  }
-  if (info.entry->fix_returns) {
-    info.entry->fix_returns(call, device, stack);
-  }
-  return stack;
-}
-
 bool take_returns(Kernel& kernel, const c10::FunctionSchema& schema, Stack returns,
                   at::Device device) {
   unshare_lists(returns);
@@ -99,8 +109,6 @@ bool take_returns(Kernel& kernel, const c10::FunctionSchema& schema, Stack retur
   kernel.returns = std::move(returns);
   return true;
 }
-
-}  // namespace
 
 bool is_scalar_data(const rules::Call& call, const OperatorInfo& info, size_t argument) {
   const c10::IValue& value = call.arguments()[argument];

@@ -11,6 +11,15 @@ namespace wholebatch::record {
 std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const OperatorInfo& info,
                                            std::vector<int32_t> counters);
 
+/// A tensor of this type on the meta device.
+at::Tensor meta_like(const TensorType& type);
+
+/// The two halves of a kernel, less its rule. The second is false if a placeholder cannot stand for
+/// a result.
+void take_arguments(Kernel& kernel, const rules::Call& call, const OperatorInfo& info);
+bool take_returns(Kernel& kernel, const c10::FunctionSchema& schema, Stack returns,
+                  at::Device device);
+
 /// Whether the argument's value belongs to the node and not to its kernel.
 bool is_scalar_data(const rules::Call& call, const OperatorInfo& info, size_t argument);
 

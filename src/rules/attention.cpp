@@ -100,6 +100,19 @@ void gpu_attention_backward(Builder& builder) {
   }
 }
 
+/// The kernels cannot be tried on a miniature, since they trust what their forward saved.
+Stack gpu_attention_backward_shapes(const Call& call) {
+  Stack returns{at::empty_like(call.tensor("query")), at::empty_like(call.tensor("key")),
+                at::empty_like(call.tensor("value"))};
+  if (call.has("grad_input_mask")) {
+    const Tensor bias = call.optional_tensor("attn_bias").value_or(Tensor());
+    returns.emplace_back(bias.defined() && call["grad_input_mask"].toBoolList()[3]
+                             ? bias.new_empty(bias.sizes())
+                             : Tensor());
+  }
+  return returns;
+}
+
 /// Attention by its definition, in at least single precision, with a key head for each query head.
 class PlainAttention {
  public:
@@ -206,7 +219,8 @@ void add_attention(Table& table) {
                          .lower = lower_dropout_attention,
                          .fix_returns = fix_gpu_attention};
     table[name + "_backward."] = {.describe = gpu_attention_backward,
-                                  .lower = lower_dropout_attention_backward};
+                                  .lower = lower_dropout_attention_backward,
+                                  .meta = gpu_attention_backward_shapes};
   }
 }
 

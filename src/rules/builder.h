@@ -36,6 +36,7 @@ class Builder : public Call {
   /// A tensor of the shape [0] stands for one that is absent, and takes no labels.
   void label_operand(int32_t operand, Labels labels, bool broadcasts = false);
   void label_result(int32_t result, Labels labels, plan::Combiner combiner = plan::Combiner::None);
+  const Labels& operand_labels(int32_t operand) const { return operands_.at(operand).labels; }
   /// Adds a factor that labels cannot express. Its places are taken on trust.
   void add_factor(plan::Factor factor);
 

@@ -123,6 +123,10 @@ void unfold_backward(Builder& builder) {
   builder.holds_shape("input_sizes");
 }
 
+Stack unfold_backward_shapes(const Call& call) {
+  return {call.tensor("0").new_empty(call["input_sizes"].toIntVector())};
+}
+
 void cross(Builder& builder) {
   const int rank = builder.result_geometry(0).rank();
   const Builder::Labels labels = labels_except(rank, builder.dims("dim", rank));
@@ -164,7 +168,7 @@ void add_movement(Table& table) {
   table.rule({"stack"}, [](Builder& builder) { inserts_dim(builder, "tensors"); });
   table.rule({"select_backward"}, select_backward);
   table["slice_backward"] = {.describe = slice_backward, .lower = lower_slice_backward};
-  table.rule({"unfold_backward"}, unfold_backward);
+  table["unfold_backward"] = {.describe = unfold_backward, .meta = unfold_backward_shapes};
   table.rule({"linalg_cross"}, cross);
   table.rule({"renorm"}, renorm);
   table.rule({"repeat"}, repeat);

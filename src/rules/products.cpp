@@ -26,8 +26,9 @@ Describe product(const char* pattern, Kernel::Accumulate accumulate = nullptr) {
     builder.pattern(pattern);
     Kernel& kernel = builder.kernel();
     const auto left = static_cast<int32_t>(kernel.operands.size()) - 2;
+    const plan::Shape& sizes = builder.operand_geometry(left).sizes;
     kernel.flops = 2.0 * static_cast<double>(builder.result_geometry(0).numel()) *
-                   static_cast<double>(builder.operand_geometry(left).sizes.back());
+                   static_cast<double>(sizes.at(sizes.size() - 1));
     kernel.addend = left > 0 ? 0 : -1;
     kernel.accumulate = accumulate;
     kernel.takes_any_strides = true;
@@ -80,7 +81,8 @@ void size_convolution(Builder& builder, const plan::Geometry& output, int passes
   const int32_t weight = builder.operand("weight");
   const plan::Geometry& x = builder.operand_geometry(input);
   const plan::Geometry& w = builder.operand_geometry(weight);
-  if (x.numel() == 0 || output.numel() == 0 || x.rank() != w.rank()) {
+  if (x.numel() == 0 || w.numel() == 0 || output.numel() == 0 || x.rank() < 3 ||
+      x.rank() != w.rank()) {
     return;
   }
   const plan::Geometry& positions = builder.flag("transposed") ? x : output;

@@ -67,6 +67,19 @@ void lstm_backward(Builder& builder) {
   size_lstm(builder, builder.operand_geometry(builder.operand("output")), 2);
 }
 
+/// The kernel cannot be tried on a miniature, since it trusts the state that its forward left.
+Stack lstm_backward_shapes(const Call& call) {
+  const Tensor input = call.tensor("input");
+  const auto like = [&](const char* name) {
+    return input.new_empty(call.tensor(name).sizes(), input.options().dtype(at::kFloat));
+  };
+  const auto bias = [&] {
+    return input.new_empty({call.tensor("weight1").size(0)}, input.options().dtype(at::kFloat));
+  };
+  return {like("input"), like("weight1"), like("weight2"), bias(),
+          bias(),        like("hx_"),     like("cx_tmp")};
+}
+
 /// A cell's meta kernel. Result i is [batch, widths[i] * hidden], or a bias of -widths[i] * hidden.
 MetaKernel cell_shapes(const char* like, std::vector<int64_t> widths) {
   return [like, widths = std::move(widths)](const Call& call) {
@@ -314,7 +327,7 @@ Returns lower_cudnn_rnn_backward(const Call& call, Tracer& /*tracer*/) {
 
 void add_recurrent(Table& table) {
   table["mkldnn_rnn_layer"] = {.describe = lstm, .fix_returns = fix_lstm};
-  table.rule({"mkldnn_rnn_layer_backward"}, lstm_backward);
+  table["mkldnn_rnn_layer_backward"] = {.describe = lstm_backward, .meta = lstm_backward_shapes};
 
   const auto cell = [&](const char* name, const char* pattern, MetaKernel shapes) {
     table.rule({name}, pattern);

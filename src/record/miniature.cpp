@@ -1,0 +1,216 @@
+#include "record/miniature.h"
+
+#include <map>
+#include <numeric>
+
+#include "aten/internals.h"
+#include "record/infer.h"
+
+namespace wholebatch::record {
+namespace {
+
+/// With fewer, a dimension would broadcast and its stride would mean nothing.
+constexpr int64_t kSmall = 2;
+
+/// The operands' dimensions that have one label in the rule, and so must shrink together.
+struct Axis {
+  struct Member {
+    int32_t operand;
+    int32_t dim;
+  };
+
+  int64_t size = 0;
+  std::vector<Member> members;
+};
+
+/// Other sizes, with the dimensions in the same order in memory. Those that are expanded stay so.
+plan::Geometry resized(plan::Geometry geometry, plan::Shape sizes) {
+  std::vector<int> order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {},
+                    [&](int dim) { return std::pair(geometry.strides[dim], sizes[dim]); });
+  for (int64_t stride = 1; const int dim : order) {
+    if (geometry.strides[dim] != 0) {
+      geometry.strides[dim] = stride;
+      stride *= std::max<int64_t>(sizes[dim], 1);
+    }
+  }
+  geometry.sizes = std::move(sizes);
+  geometry.offset = 0;
+  return geometry;
+}
+
+/// Makes `kernel` that of the call if it were to return `returns`, less its rule.
+void outline(Kernel& kernel, const rules::Call& call, const OperatorInfo& info,
+             const Stack& returns) {
+  take_arguments(kernel, call, info);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      take_returns(kernel, call.op().schema(), returns, kernel.operand_types[0].element.device),
+      "the results are not dense");
+}
+
+bool has_data(const at::Tensor& tensor) {
+  try {
+    check_unlocked(*tensor.storage().unsafeGetStorageImpl());
+  } catch (const std::exception&) {
+    return false;
+  }
+  return !tensor.is_meta();
+}
+
+class Miniature {
+ public:
+  /// How a rule labels the operands depends on the results at most through their rank, so the first
+  /// operand stands in for each of those.
+  Miniature(const rules::Call& call, const OperatorInfo& info) : call_(call), info_(info) {
+    const at::Tensor first = tensor_at(call.arguments(), tensor_positions(call.arguments()).at(0));
+    Stack returns;
+    for (const c10::Argument& result : call.op().schema().returns()) {
+      returns.push_back(result.type() == c10::TensorType::get() ? first : c10::IValue());
+    }
+    outline(whole_, call, info, returns);
+    rules::Builder builder(call, whole_);
+    info.entry->describe(builder);
+    find_axes(builder);
+  }
+
+  Stack returns() {
+    // A label need not be a factor: `kthvalue` labels the dimension in which it counts to k.
+    // Each round that fails leaves fewer axes, and with none the call is the user's own.
+    while (true) {
+      try {
+        if (std::optional<Stack> returns = attempt()) {
+          return std::move(*returns);
+        }
+      } catch (const c10::Error&) {
+        if (axes_.size() <= 1) {
+          throw;
+        }
+        axes_ = {std::ranges::max(axes_, {}, &Axis::size)};
+      }
+    }
+  }
+
+ private:
+  void find_axes(const rules::Builder& builder) {
+    constexpr int64_t kUnequal = -1;
+    std::map<rules::Builder::Label, Axis> labelled;
+    for (int32_t operand = 0; operand < std::ssize(whole_.operands); ++operand) {
+      const plan::Shape& sizes = builder.operand_geometry(operand).sizes;
+      const rules::Builder::Labels& labels = builder.operand_labels(operand);
+      for (int32_t dim = 0; labels.size() == sizes.size() && dim < std::ssize(sizes); ++dim) {
+        if (labels[dim] != rules::Builder::kWhole && sizes[dim] != 1) {
+          Axis& axis = labelled[labels[dim]];
+          axis.size = axis.members.empty() || axis.size == sizes[dim] ? sizes[dim] : kUnequal;
+          axis.members.push_back({operand, dim});
+        }
+      }
+    }
+    for (auto& [label, axis] : labelled) {
+      if (axis.size > kSmall) {
+        axes_.push_back(std::move(axis));
+      }
+    }
+  }
+
+  /// Ones, which nothing refuses, except that indices are zeros. A weight serves as it is.
+  at::Tensor stand_in(int32_t operand, plan::Shape sizes) const {
+    const Position position = whole_.operand_positions[operand];
+    const at::Tensor given = tensor_at(call_.arguments(), position);
+    if (given.is_floating_point() && given.sizes() == at::IntArrayRef(sizes) &&
+        !info_.writes[position.index] && has_data(given)) {
+      return given;
+    }
+    TensorType type = whole_.operand_types[operand];
+    if (type.element.device.is_meta()) {
+      type.element.device = at::kCPU;
+    }
+    const bool may_be_index =
+        at::isIntegralType(type.element.dtype, /*includeBool=*/false) && !whole_.takes_any_strides;
+    return allocate(resized(type.geometry, std::move(sizes)), type.element)
+        .fill_(may_be_index ? 0 : 1);
+  }
+
+  Stack small_arguments() const {
+    std::vector<plan::Shape> sizes;
+    for (const TensorType& type : whole_.operand_types) {
+      sizes.push_back(type.geometry.sizes);
+    }
+    for (const Axis& axis : axes_) {
+      for (const auto [operand, dim] : axis.members) {
+        sizes[operand][dim] = kSmall;
+      }
+    }
+    Stack arguments = call_.arguments();
+    unshare_lists(arguments);
+    for (const Kernel::SizeArgument size : whole_.size_arguments) {
+      TORCH_CHECK_NOT_IMPLEMENTED(size.operand >= 0, "the call names the shape of its result");
+      arguments[size.index] = sizes[size.operand][size.dim];
+    }
+    for (int32_t operand = 0; operand < std::ssize(sizes); ++operand) {
+      set_tensor_at(arguments, whole_.operand_positions[operand],
+                    stand_in(operand, std::move(sizes[operand])));
+    }
+    return arguments;
+  }
+
+  /// Gives nothing, and drops them, if some axes turn out to be no factors.
+  std::optional<Stack> attempt() {
+    const Stack arguments = small_arguments();
+    const rules::Call call(call_.op(), arguments);
+    Stack returns = arguments;
+    call.op().callBoxed(returns);
+    if (info_.entry->fix_returns) {
+      info_.entry->fix_returns(call, whole_.operand_types[0].element.device, returns);
+    }
+    Kernel small;
+    outline(small, call, info_, returns);
+    rules::Builder builder(call, small);
+    info_.entry->describe(builder);
+    builder.finish();
+
+    const std::vector<plan::Factor>& factors = small.rule.factors;
+    const auto factor_of = [&](const Axis& axis) {
+      const Axis::Member member = axis.members[0];
+      return std::ranges::find(factors, member.dim, [&](const plan::Factor& factor) {
+        return factor.operands[member.operand].dim;
+      });
+    };
+    if (std::erase_if(axes_, [&](const Axis& axis) { return factor_of(axis) == factors.end(); })) {
+      return std::nullopt;
+    }
+    unshare_lists(returns);
+    for (size_t result = small.written.size(); const Position position : small.return_positions) {
+      plan::Shape sizes = small.results[result].geometry.sizes;
+      for (const Axis& axis : axes_) {
+        if (const plan::Place place = factor_of(axis)->results[result]) {
+          sizes[place.dim] = sizes[place.dim] / kSmall * axis.size;
+        }
+      }
+      set_tensor_at(returns, position,
+                    meta_like({resized(small.results[result].geometry, std::move(sizes)),
+                               small.elements[result]}));
+      ++result;
+    }
+    return returns;
+  }
+
+  rules::Call call_;
+  const OperatorInfo& info_;
+  Kernel whole_;
+  std::vector<Axis> axes_;
+};
+
+}  // namespace
+
+bool can_try_miniature(const rules::Call& call, const OperatorInfo& info) {
+  return info.entry->describe && !info.custom && !info.is_dynamic &&
+         !call.op().hasKernelForDispatchKey(c10::DispatchKey::Meta) &&
+         !tensor_positions(call.arguments()).empty();
+}
+
+Stack returns_by_miniature(const rules::Call& call, const OperatorInfo& info) {
+  return Miniature(call, info).returns();
+}
+
+}  // namespace wholebatch::record
