@@ -48,7 +48,13 @@ struct Kernel : plan::Signature {
   /// Adds the result of a call with these arguments to `total`.
   using Accumulate = void (*)(const at::Tensor& total, const Stack& arguments);
 
+  // Note [Direct kernels]
+  // Where the engine has loops of its own for a call, they run in place of `op`. They get the
+  // results allocated, the first of them over a reusable operand if one is free.
+  using Direct = void (*)(const Stack& arguments, at::TensorList results);
+
   Method method = Method::Call;
+  Direct direct = nullptr;
   std::optional<c10::OperatorHandle> op;
   /// The overload of `op` that takes its result as a last argument.
   std::optional<c10::OperatorHandle> op_into;

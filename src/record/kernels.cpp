@@ -143,15 +143,20 @@ class Cache {
 
 /// A kernel that runs no operator. `finish` completes it.
 template <class Finish>
-KernelPtr builtin(const char* name, std::initializer_list<const TensorType*> types, Finish finish) {
-  Key key(name);
-  std::ranges::for_each(types, [&](const TensorType* type) { key.add(*type); });
+KernelPtr builtin(const char* name, const Key& key, Finish finish) {
   return Cache::get().find_or(key, [&] {
     auto kernel = std::make_shared<Kernel>();
     kernel->name = name;
     finish(*kernel);
     return kernel;
   });
+}
+
+template <class Finish>
+KernelPtr builtin(const char* name, std::initializer_list<const TensorType*> types, Finish finish) {
+  Key key(name);
+  std::ranges::for_each(types, [&](const TensorType* type) { key.add(*type); });
+  return builtin(name, key, finish);
 }
 
 /// A user's fake kernel can be replaced at any time, so it is asked at every call. While its answer
@@ -227,6 +232,14 @@ KernelPtr copy_kernel(const TensorType& type) {
       kernel.rule.factors.push_back({type.geometry.sizes[dim], {{dim, 1}}, {{dim, 1}}});
     }
   });
+}
+
+KernelPtr fused_kernel(const char* name, const Kernel& reader, const Kernel& maker,
+                       c10::function_ref<void(Kernel&)> finish) {
+  Key key(name);
+  key.add(static_cast<int64_t>(reader.id));
+  key.add(static_cast<int64_t>(maker.id));
+  return builtin(name, key, finish);
 }
 
 }  // namespace wholebatch::record

@@ -3,6 +3,8 @@
 // Kernels by signature, from a bounded cache that all blocks share. A step that repeats therefore
 // runs no meta kernel again, and its plan is found by the kernels' ids.
 
+#include <c10/util/FunctionRef.h>
+
 #include <memory>
 
 #include "aten/kernel.h"
@@ -22,5 +24,8 @@ KernelPtr view_kernel(const TensorType& base, const TensorType& view);
 KernelPtr scatter_kernel(const TensorType& base, const TensorType& view);
 /// Makes a dense copy.
 KernelPtr copy_kernel(const TensorType& type);
+/// The kernel that stands for `reader` and for `maker`, which makes its operand.
+KernelPtr fused_kernel(const char* name, const Kernel& reader, const Kernel& maker,
+                       c10::function_ref<void(Kernel&)> finish);
 
 }  // namespace wholebatch::record

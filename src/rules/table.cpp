@@ -67,7 +67,7 @@ const Table& table() {
     auto* filled = new Table;
     for (const auto add : {add_pointwise, add_factories, add_movement, add_indexing, add_reductions,
                            add_products, add_linalg, add_layers, add_attention, add_recurrent,
-                           add_norms, add_losses, add_random}) {
+                           add_norms, add_losses, add_random, add_direct}) {
       add(*filled);
     }
     filled->finish();

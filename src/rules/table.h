@@ -84,6 +84,9 @@ void pointwise(Builder& builder);
 /// Whether a draw like any of the call's operands is counter-based.
 bool draws_by_counter(const Call& call, Tracer& tracer);
 
+/// Whether the engine's own loops take such elements.
+bool has_loops(const Element& element);
+
 /// The meta kernel of a backward operator that returns the contiguous gradient of "self".
 Stack like_self(const Call& call);
 
@@ -103,5 +106,7 @@ void add_recurrent(Table& table);
 void add_norms(Table& table);
 void add_losses(Table& table);
 void add_random(Table& table);
+/// Adds to the entries of the others.
+void add_direct(Table& table);
 
 }  // namespace wholebatch::rules

@@ -2,6 +2,7 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/arange.h>
+#include <ATen/record_function.h>
 
 #include "rules/tally.h"
 
@@ -74,7 +75,7 @@ void prepare_operands(Invocation& call) {
     target = target.defined() ? own(call, std::move(target), result) : fresh_result(call, result);
   }
   for (size_t i = 0; i < call.operands.size(); ++i) {
-    if (!call.operands[i].defined()) {
+    if (!call.operands[i].defined() && kernel.direct == nullptr) {
       call.operands[i] = stand_in(call, i);
     }
   }
@@ -124,10 +125,11 @@ at::Tensor conform(const Invocation& call, at::Tensor tensor, size_t result) {
   return fresh_result(call, result).copy_(tensor);
 }
 
-/// The operand that the result can be written over, if the operator has a form that does so.
+/// The operand that the result can be written over, if the kernel has a form that does so.
 const at::Tensor* reusable_operand(const Invocation& call) {
   const Kernel& kernel = call.kernel;
-  for (size_t i = 0; i < call.operands.size() && (kernel.op_into || kernel.op_in_place); ++i) {
+  const bool can_reuse = kernel.direct != nullptr || kernel.op_into || kernel.op_in_place;
+  for (size_t i = 0; i < call.operands.size() && can_reuse; ++i) {
     if (kernel.operands[i].reusable && can_become(call, call.operands[i], 0)) {
       return &call.operands[i];
     }
@@ -157,6 +159,19 @@ Tensors call_operator(Invocation& call) {
     at::Tensor tensor = tensor_at(stack, position);
     results.push_back(tensor.defined() ? conform(call, std::move(tensor), results.size()) : tensor);
   }
+  return results;
+}
+
+Tensors call_direct(Invocation& call) {
+  RECORD_FUNCTION(call.kernel.name,
+                  std::vector<c10::IValue>(call.operands.begin(), call.operands.end()));
+  prepare_operands(call);
+  const at::Tensor* reused = reusable_operand(call);
+  Tensors results{reused != nullptr ? *reused : fresh_result(call, 0)};
+  while (results.size() < call.geometries.size()) {
+    results.push_back(fresh_result(call, results.size()));
+  }
+  call.kernel.direct(make_stack(call), results);
   return results;
 }
 
@@ -201,10 +216,12 @@ Tensors invoke(Invocation call) {
     case Kernel::Method::Call:
       break;
   }
-  return call_operator(call);
+  return call.kernel.direct != nullptr ? call_direct(call) : call_operator(call);
 }
 
 void invoke_accumulating(Invocation call, const at::Tensor& total) {
+  RECORD_FUNCTION(call.kernel.name,
+                  std::vector<c10::IValue>(call.operands.begin(), call.operands.end()));
   begin(call);
   prepare_operands(call);
   call.kernel.accumulate(total, make_stack(call));

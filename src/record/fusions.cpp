@@ -1,0 +1,212 @@
+#include "record/fusions.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/empty.h>
+
+#include "kernels/direct.h"
+#include "kernels/ops.h"
+#include "record/kernels.h"
+#include "rules/table.h"
+
+namespace wholebatch::record {
+namespace {
+
+using at::Tensor;
+
+/// The node that made a value.
+struct Maker {
+  Maker(const Trace& trace, ValueId id)
+      : kernel(as_kernel(trace.graph().producer(id))),
+        operands(trace.graph().operands(trace.graph().value(id).node)),
+        scalars(trace.scalars(trace.graph().value(id).node)),
+        is_pending(!trace.graph().value(id).is_known) {}
+
+  /// A value that exists is cheaper than its making, and what it was made from may be gone.
+  bool is(std::string_view name) const {
+    return is_pending && kernel.op && kernel.op->operator_name().name == name;
+  }
+
+  const Kernel& kernel;
+  std::span<const ValueId> operands;
+  std::span<const c10::IValue> scalars;
+  bool is_pending;
+};
+
+/// Whether the kernel has two operands, and both are arranged as its result is.
+bool joins_equals(const Kernel& kernel) {
+  return kernel.operands.size() == 2 &&
+         std::ranges::all_of(kernel.operand_types, [&](const TensorType& type) {
+           return type.element == kernel.elements[0] &&
+                  type.geometry.same_arrangement(kernel.results[0].geometry);
+         });
+}
+
+/// Gives a fused kernel the arguments, operands, result and rule of another.
+void model_on(const Kernel& model, Kernel& fused) {
+  fused.arguments = model.arguments;
+  fused.operands = model.operands;
+  fused.operand_positions = model.operand_positions;
+  fused.operand_types = model.operand_types;
+  fused.rule = model.rule;
+  fused.results = {model.results[0]};
+  fused.results[0].workspace = 0;
+  fused.elements = {model.elements[0]};
+}
+
+/// x * (bernoulli / divisor), which is how dropout arrives in both directions.
+std::optional<ValueId> fuse_dropout(Trace& trace, const Kernel& multiply, ValueId input,
+                                    ValueId mask) {
+  enum Argument : uint8_t { Input, Mask, Key, Divisor, Keep, Window };
+  const Maker divide(trace, mask);
+  if (!divide.is("aten::div_") || divide.operands.size() != 1 || divide.scalars.size() != 1 ||
+      divide.kernel.arguments.size() != 2 || !joins_equals(multiply)) {
+    return std::nullopt;
+  }
+  const Maker draw(trace, divide.operands[0]);
+  if (!draw.is("wholebatch::draw_")) {
+    return std::nullopt;
+  }
+  const rules::Call drawn(draw.kernel.op.value(), draw.kernel.arguments);
+  if (drawn.integer("distribution") != static_cast<int64_t>(ops::Distribution::Bernoulli) ||
+      !draw.kernel.results[0].geometry.same_arrangement(multiply.results[0].geometry)) {
+    return std::nullopt;
+  }
+  const KernelPtr kernel = fused_kernel("dropout", multiply, draw.kernel, [&](Kernel& fused) {
+    model_on(multiply, fused);
+    fused.operands = {{.reusable = true}, {.shape_only = true}};
+    fused.arguments = {Tensor(), Tensor(), {}, {}, drawn["a"], drawn["window"]};
+    fused.scalar_arguments = {Key, Divisor};
+    fused.window_argument = Window;
+    fused.direct = [](const Stack& arguments, at::TensorList results) {
+      const c10::IValue& divisor = arguments[Divisor];
+      ops::drop(results[0], arguments[Input].toTensor(), arguments[Key].toInt(),
+                arguments[Keep].toDouble(),
+                (divisor.isTensor() ? divisor.toTensor().item() : divisor.toScalar()).toDouble(),
+                arguments[Window].toDimVector());
+    };
+  });
+  return trace.add(*kernel, {{input, mask}}, {{draw.scalars[0], divide.scalars[0]}});
+}
+
+/// Takes the arguments of `nll_loss_backward`, whose "self" now has the log-probabilities.
+void cross_entropy_backward(const Stack& arguments, at::TensorList results) {
+  enum Argument : uint8_t { Grad, Self, Target, Weight, Reduction, IgnoreIndex, TotalWeight };
+  const Tensor& result = results[0];
+  const int64_t reduction = arguments[Reduction].toInt();
+  const Tensor target = arguments[Target].toTensor().contiguous();
+  const Tensor grad = arguments[Grad].toTensor().contiguous();
+  const Tensor weight = arguments[Weight].toOptional<Tensor>().value_or(Tensor());
+  const Tensor weights = weight.defined() ? weight.contiguous() : weight;
+  const Tensor labels = at::empty(target.sizes(), target.options());
+  const Tensor label_grads = at::empty(target.sizes(), result.options());
+  AT_DISPATCH_FLOATING_TYPES(result.scalar_type(), "cross_entropy_backward", [&] {
+    const auto* targets = target.const_data_ptr<int64_t>();
+    const auto* grads = grad.const_data_ptr<scalar_t>();
+    const auto* scales = weights.defined() ? weights.const_data_ptr<scalar_t>() : nullptr;
+    const scalar_t divisor = reduction == at::Reduction::Mean
+                                 ? *arguments[TotalWeight].toTensor().const_data_ptr<scalar_t>()
+                                 : 1;
+    auto* places = labels.mutable_data_ptr<int64_t>();
+    auto* out = label_grads.mutable_data_ptr<scalar_t>();
+    for (int64_t row = 0; row < target.numel(); ++row) {
+      const int64_t label = targets[row];
+      places[row] = label == arguments[IgnoreIndex].toInt() ? -1 : label;
+      if (label != arguments[IgnoreIndex].toInt()) {
+        TORCH_CHECK_INDEX(0 <= label && label < result.size(1), "Target ", label,
+                          " is out of bounds.");
+        out[row] = -(grads[reduction == at::Reduction::None ? row : 0] / divisor) *
+                   (scales != nullptr ? scales[label] : 1);
+      }
+    }
+  });
+  ops::cross_entropy_backward(result, arguments[Self].toTensor().contiguous(), labels, label_grads);
+}
+
+/// The backward of log-softmax, of the backward of the negative log-likelihood.
+std::optional<ValueId> fuse_cross_entropy(Trace& trace, const Kernel& backward, ValueId grad,
+                                          ValueId log_probabilities) {
+  const Maker loss(trace, grad);
+  const Kernel& maker = as_kernel(trace.graph().producer(log_probabilities));
+  if (backward.direct == nullptr || !loss.is("aten::nll_loss_backward") ||
+      maker.name != "aten::_log_softmax" || maker.direct == nullptr ||
+      backward.results[0].geometry.rank() != 2) {
+    return std::nullopt;
+  }
+  for (size_t i = 0; i < loss.operands.size(); ++i) {
+    const bool is_target = i == 2;
+    if (loss.kernel.operand_types[i].element !=
+        (is_target ? Element{at::kLong} : backward.elements[0])) {
+      return std::nullopt;
+    }
+  }
+  const KernelPtr kernel =
+      fused_kernel("cross_entropy_backward", backward, loss.kernel, [&](Kernel& fused) {
+        model_on(loss.kernel, fused);
+        fused.operands[1] = {.reusable = true};
+        fused.operand_types[1] = backward.operand_types[1];
+        fused.operands[2].workspace = 3 * fused.operand_types[2].geometry.bytes();
+        fused.direct = cross_entropy_backward;
+      });
+  c10::SmallVector<ValueId, 5> operands(loss.operands.begin(), loss.operands.end());
+  operands[1] = log_probabilities;
+  return trace.add(*kernel, operands);
+}
+
+/// Takes the arguments of `select_backward` or `slice_backward`, and then the other term.
+void add_to_slice(const Stack& arguments, at::TensorList results) {
+  const Tensor& result = results[0];
+  const auto integer = [&](size_t index) { return arguments[index].toInt(); };
+  result.copy_(arguments.back().toTensor());
+  const bool selects = arguments[0].toTensor().dim() < result.dim();
+  (selects ? result.select(integer(2), integer(3))
+           : result.slice(integer(2), integer(3), integer(4), integer(5)))
+      .add_(arguments[0].toTensor());
+}
+
+/// x + the gradient of a slice, as when queries, keys and values were one tensor.
+std::optional<ValueId> fuse_slice_sum(Trace& trace, const Kernel& add, ValueId other,
+                                      ValueId spread) {
+  const Maker slice(trace, spread);
+  if (!(slice.is("aten::select_backward") || slice.is("aten::slice_backward")) ||
+      !trace.graph().value(spread).is_split || !add.linear ||
+      trace.graph().value(spread).split() != trace.graph().value(other).split()) {
+    return std::nullopt;
+  }
+  const KernelPtr kernel = fused_kernel("add_to_slice", add, slice.kernel, [&](Kernel& fused) {
+    model_on(slice.kernel, fused);
+    fused.operand_positions.push_back({static_cast<int32_t>(fused.arguments.size())});
+    fused.arguments.emplace_back(Tensor());
+    fused.operands.push_back({.reusable = true});
+    fused.operand_types.push_back(add.result_type(0));
+    for (plan::Factor& factor : fused.rule.factors) {
+      factor.operands.push_back(factor.results[0]);
+    }
+    fused.takes_any_strides = true;
+    fused.direct = add_to_slice;
+  });
+  return trace.add(*kernel, {{slice.operands[0], other}});
+}
+
+}  // namespace
+
+std::optional<ValueId> add_fused(Trace& trace, const Kernel& kernel,
+                                 std::span<const ValueId> operands) {
+  if (operands.size() != 2 || kernel.results.size() != 1 || !kernel.op) {
+    return std::nullopt;
+  }
+  const std::string_view name = kernel.op->operator_name().name;
+  if (name == "aten::add") {
+    const auto fused = fuse_slice_sum(trace, kernel, operands[0], operands[1]);
+    return fused ? fused : fuse_slice_sum(trace, kernel, operands[1], operands[0]);
+  }
+  if (name == "aten::_log_softmax_backward_data") {
+    return fuse_cross_entropy(trace, kernel, operands[0], operands[1]);
+  }
+  if ((name == "aten::mul" || name == "aten::mul_") && rules::has_loops(kernel.elements[0])) {
+    return fuse_dropout(trace, kernel, operands[0], operands[1]);
+  }
+  return std::nullopt;
+}
+
+}  // namespace wholebatch::record
