@@ -17,6 +17,7 @@ from ._errors import BudgetError
 from ._report import Report
 
 if TYPE_CHECKING:
+    from . import jax as jax
     from . import keras as keras
     from . import lightning as lightning
     from . import meta, nn, optim
@@ -58,6 +59,7 @@ _HOMES = {
     "wrap": "_wrap",
 }
 _SUBMODULES = {
+    "jax",
     "keras",
     "lightning",
     "meta",

@@ -1,0 +1,148 @@
+"""Finds a plan for a jaxpr that XLA compiles to no more than the budget."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from .. import _planner
+from .._report import Report, report_of
+from . import _device, _rules, _sites  # noqa: F401 (The rules register themselves.)
+from ._emit import emit
+from ._graph import Graph, Subgraph
+from ._rows import Array, Flat, Layout, total_bytes
+
+# Note [XLA has the last word]
+# The planner counts one buffer for each equation, while XLA fuses some away and adds copies of its
+# own. So a plan is compiled, and if XLA's figure is over the budget the planner is given less, down
+# to the plan that needs the least. That plan's figure is what a BudgetError asks for.
+_MOST_TRIES = 5
+_SAFETY = 0.93
+#: A traced step that is planned at under this share of its budget is spared the extra compilation.
+_SURELY_FITS = 0.25
+
+
+@dataclass(frozen=True)
+class Options:
+    memory: int | str | None
+    micro_batch: int | None
+    strict: bool
+    rehearsal: bool = False
+
+
+@dataclass(frozen=True)
+class Fitted:
+    #: Jitted. It takes the jaxpr's inputs and gives a list of its outputs.
+    function: Any
+    report: Report
+
+
+class _Search:
+    def __init__(
+        self,
+        closed: ClosedJaxpr,
+        axes: Sequence[int | None],
+        device: Any,
+        options: Options,
+    ) -> None:
+        jaxpr, _ = dce_jaxpr(closed.jaxpr, True, instantiate=True)
+        self._closed = ClosedJaxpr(jaxpr, closed.consts)
+        self._options = options
+        self._device = device
+        graph = Graph(self._device.platform)
+        self._inputs = []
+        self._rows = 0
+        for aval, axis in zip(closed.in_avals, axes, strict=True):
+            rows = 0 if axis is None else aval.shape[axis]
+            self._rows = max(self._rows, rows)
+            batch = Layout(axis, rows) if axis is not None and rows > 1 else None
+            self._inputs.append(graph.add_input(aval, batch))
+        self._subgraph = Subgraph(graph, graph.add_jaxpr(self._closed, self._inputs))
+        self._step = self._subgraph.step
+
+    def _limits(self, count: int) -> _planner.Limits:
+        return _planner.Limits(count, self._options.micro_batch)
+
+    def _function(self, plan: _planner.Plan) -> Flat:
+        def wholebatch_step(*arrays: Array) -> list[Array]:
+            if not plan.sweeps():
+                return list(jaxpr_as_fun(self._closed)(*arrays))
+            return emit(self._subgraph, plan, dict(zip(self._inputs, arrays, strict=True)))
+
+        return wholebatch_step
+
+    def _measure(
+        self, function: Any, arrays: Sequence[Array], plan: _planner.Plan, budget: int
+    ) -> int:
+        is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+        if is_traced and plan.peak_bytes + self._late_bytes() <= _SURELY_FITS * budget:
+            return plan.peak_bytes
+        measured = _device.measure(function, self._closed.jaxpr, arrays, self._device)
+        return plan.peak_bytes if measured is None else measured
+
+    def _late_bytes(self) -> int:
+        """The results that the planner makes after the sweeps. XLA holds them from the start."""
+        graph, late = self._subgraph.graph, 0
+        for root in self._subgraph.roots:
+            node = graph.producers.get(root)
+            while node is not None and node.rule.merges:
+                node = graph.producers.get(node.operands[0])
+            if node is None or self._subgraph.cuts[node.index] is None:
+                late += total_bytes(graph.avals[root])
+        return late
+
+    def run(self, arrays: Sequence[Array], finish: Callable[[Flat], Flat]) -> Fitted:
+        free = _device.free_bytes(self._device)
+        budget = _planner.budget_bytes(self._options.memory, free)
+        report = self._step.start_report(self._options.strict)
+        report.device = "cpu" if self._device.platform == "cpu" else str(self._device)
+        report.is_estimate = self._options.rehearsal
+        report.budget_bytes = budget
+
+        late = self._late_bytes()
+        least = self._step.plan(self._limits(0)).least_bytes
+        limit, before = budget - late, math.inf
+        for tries_left in reversed(range(_MOST_TRIES)):
+            limit = max(limit, least) if tries_left else least
+            plan = self._step.plan(self._limits(limit))
+            function = jax.jit(finish(self._function(plan)))
+            report.peak_bytes = self._measure(function, arrays, plan, budget)
+            if report.peak_bytes <= budget:
+                break
+            if limit == least:
+                self._step.refuse(report, plan, report.peak_bytes)
+            # What lies above the least grows with the micro-batch, by either count.
+            floor = least + late
+            share = (budget - floor) / (report.peak_bytes - floor) if budget > floor else 0
+            if report.peak_bytes > _SAFETY * before:
+                share = 0  # Smaller micro-batches have stopped helping.
+            before = report.peak_bytes
+            limit = least + int((plan.peak_bytes - least) * share * _SAFETY)
+
+        self._step.finish_report(report, plan)
+        report.add_sweep_if_none(
+            self._rows, min(self._rows, self._options.micro_batch or self._rows)
+        )
+        doubt = None if report.is_estimate else _planner.doubt_about(budget, free, report.device)
+        for warning in (doubt, self._step.cost_warning(plan, self._limits(max(limit, 1)), budget)):
+            if warning is not None:
+                _sites.warn(warning)
+        return Fitted(function, report_of(report.to_json(), report.to_table()))
+
+
+def fit(
+    closed: ClosedJaxpr,
+    axes: Sequence[int | None],
+    arrays: Sequence[Array],
+    options: Options,
+    finish: Callable[[Flat], Flat],
+) -> Fitted:
+    """`axes` and `arrays` are the batch axis and an example of each input.
+
+    `finish` transforms the planned function before it is jitted.
+    """
+    return _Search(closed, axes, _device.device_of(arrays), options).run(arrays, finish)
