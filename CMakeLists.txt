@@ -28,7 +28,6 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/Torch.cmake)
 
 # The planner uses the standard library alone.
@@ -58,19 +57,24 @@ target_compile_options(wholebatch_kernels PRIVATE -O3 -fopenmp-simd -fno-math-er
                        -ffp-contract=fast)
 target_precompile_headers(wholebatch_kernels PRIVATE [["aten/pch.h"]])
 
-file(GLOB binding_sources CONFIGURE_DEPENDS python/csrc/*.cpp)
-Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
-target_link_libraries(_C PRIVATE wholebatch_common wholebatch_core wholebatch_kernels torch::python)
+set(engine_objects wholebatch_common wholebatch_core wholebatch_kernels)
+include(cmake/Library.cmake)
 
-# The planner for JAX. It takes pybind11 from PyTorch's headers, and links no PyTorch library.
-file(GLOB planner_sources CONFIGURE_DEPENDS python/csrc/planner/*.cpp)
-Python_add_library(_planner MODULE WITH_SOABI ${planner_sources})
-target_include_directories(_planner SYSTEM PRIVATE ${torch_root}/include)
-target_link_libraries(_planner PRIVATE wholebatch_common)
+if(Python_FOUND)
+  file(GLOB binding_sources CONFIGURE_DEPENDS python/csrc/*.cpp)
+  Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
+  target_link_libraries(_C PRIVATE ${engine_objects} torch::python)
 
-file(WRITE ${PROJECT_BINARY_DIR}/_built_for.py "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
-install(TARGETS _C _planner DESTINATION wholebatch)
-install(FILES ${PROJECT_BINARY_DIR}/_built_for.py DESTINATION wholebatch)
+  # The planner for JAX. It takes pybind11 from PyTorch's headers, and links no PyTorch library.
+  file(GLOB planner_sources CONFIGURE_DEPENDS python/csrc/planner/*.cpp)
+  Python_add_library(_planner MODULE WITH_SOABI ${planner_sources})
+  target_include_directories(_planner SYSTEM PRIVATE ${torch_root}/include)
+  target_link_libraries(_planner PRIVATE wholebatch_common)
+
+  file(WRITE ${PROJECT_BINARY_DIR}/_built_for.py "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
+  install(TARGETS _C _planner DESTINATION wholebatch)
+  install(FILES ${PROJECT_BINARY_DIR}/_built_for.py DESTINATION wholebatch)
+endif()
 
 if(WHOLEBATCH_TESTS)
   enable_testing()

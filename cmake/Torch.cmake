@@ -1,35 +1,37 @@
-# Finds the PyTorch of the Python that is being built for, and links its libraries directly.
-# PyTorch's own CMake package would ask for a CUDA toolkit wherever its wheel supports CUDA.
+# Finds PyTorch: the LibTorch that Torch_ROOT or CMAKE_PREFIX_PATH names, which needs no Python, or
+# else the one of the Python that is being built for.
 #
-# Defines TORCH_VERSION and the targets torch::core, torch::threads and torch::python.
+# Defines torch_root, torch_release and the targets torch::core and torch::threads. With Python, it
+# also defines TORCH_VERSION and the target torch::python.
 
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import torch; print(torch.__path__[0], torch.__version__, int(torch.compiled_with_cxx11_abi()), sep=';')"
-  OUTPUT_VARIABLE torch_facts
-  OUTPUT_STRIP_TRAILING_WHITESPACE
-  RESULT_VARIABLE torch_missing)
-if(torch_missing)
-  message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch. Install it first: pip install torch")
+include(cmake/LibTorch.cmake)
+
+if(NOT SKBUILD)
+  wholebatch_find_torch(torch_root ${Torch_ROOT} ${CMAKE_PREFIX_PATH})
+  if(Torch_ROOT AND NOT torch_root)
+    message(FATAL_ERROR "${Torch_ROOT} holds no LibTorch 2.11 or later. Name the folder that has its include and lib.")
+  endif()
 endif()
-list(POP_FRONT torch_facts torch_root TORCH_VERSION torch_cxx11_abi)
-message(STATUS "Building for PyTorch ${TORCH_VERSION}")
+
+if(NOT torch_root)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import torch; print(torch.__path__[0], torch.__version__, sep=';')"
+    OUTPUT_VARIABLE torch_facts
+    OUTPUT_STRIP_TRAILING_WHITESPACE
+    RESULT_VARIABLE torch_missing)
+  if(torch_missing)
+    message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch. Install it first: pip install torch")
+  endif()
+  list(POP_FRONT torch_facts torch_root TORCH_VERSION)
+endif()
+
+wholebatch_torch_release(${torch_root} torch_release)
+message(STATUS "Building for PyTorch ${torch_release} in ${torch_root}")
 # Installing another PyTorch changes this file, and so configures the build again.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${torch_root}/version.py)
-
-function(torch_library name result)
-  set(${result} ${torch_root}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}${name}${CMAKE_SHARED_LIBRARY_SUFFIX}
-      PARENT_SCOPE)
-endfunction()
-torch_library(c10 c10)
-torch_library(torch_cpu torch_cpu)
-torch_library(torch_python torch_python)
-
-add_library(torch::core INTERFACE IMPORTED)
-target_include_directories(torch::core INTERFACE
-                           ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
-target_compile_definitions(torch::core INTERFACE _GLIBCXX_USE_CXX11_ABI=${torch_cxx11_abi})
-target_link_libraries(torch::core INTERFACE ${torch_cpu} ${c10})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
+             ${torch_root}/include/torch/headeronly/version.h)
+wholebatch_import_torch(${torch_root})
 
 # at::parallel_for is OpenMP in a header, and must share PyTorch's runtime. Where the wheel does not
 # bring GCC's, the engine's own kernels run on one thread.
@@ -40,6 +42,9 @@ if(torch_gomp AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_link_libraries(torch::threads INTERFACE ${torch_gomp})
 endif()
 
-# The bindings use the pybind11 in PyTorch's headers, since they share its types and exceptions.
-add_library(torch::python INTERFACE IMPORTED)
-target_link_libraries(torch::python INTERFACE torch::core ${torch_python})
+if(Python_FOUND)
+  # The bindings use the pybind11 in PyTorch's headers, since they share its types and exceptions.
+  wholebatch_torch_library(${torch_root} torch_python torch_python)
+  add_library(torch::python INTERFACE IMPORTED)
+  target_link_libraries(torch::python INTERFACE torch::core ${torch_python})
+endif()

@@ -21,12 +21,21 @@ aten = torch.ops.aten
 RECENT = {"_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"}
 
 
-@pytest.fixture(scope="module")
-def survey():
-    command = [sys.executable, TOOLS / "check_rules.py", "--quick", "--json"]
+def run_survey(*flags):
+    command = [sys.executable, TOOLS / "check_rules.py", "--quick", "--json", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def survey():
+    return run_survey()
+
+
+@pytest.mark.slow
+def test_the_same_operators_split_without_the_meta_kernels_of_python(survey):
+    assert run_survey("--libtorch") == survey
 
 
 def test_every_sample_gives_the_unsplit_result(survey):

@@ -28,6 +28,6 @@ int main() {
       ++failed;
     }
   }
-  std::cout << "planner: " << tests().size() - failed << " passed, " << failed << " failed\n";
+  std::cout << tests().size() - failed << " passed, " << failed << " failed\n";
   return failed == 0 ? 0 : 1;
 }

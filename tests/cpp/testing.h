@@ -1,6 +1,6 @@
 #pragma once
 
-// The little that the planner's tests need, so that they build wherever the planner does.
+// The little that the C++ tests need, so that they build wherever the planner does.
 
 #include <source_location>
 #include <stdexcept>

@@ -1,0 +1,35 @@
+# The library for LibTorch programs, and its CMake package. It is made of the same objects as the
+# Python extension.
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+file(GLOB scope_sources CONFIGURE_DEPENDS src/scope/*.cpp)
+add_library(wholebatch SHARED ${scope_sources})
+add_library(wholebatch::wholebatch ALIAS wholebatch)
+target_link_libraries(wholebatch PUBLIC torch::core PRIVATE ${engine_objects})
+target_compile_features(wholebatch PUBLIC cxx_std_20)
+target_sources(wholebatch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
+               include/wholebatch/errors.h include/wholebatch/export.h include/wholebatch/options.h
+               include/wholebatch/report.h include/wholebatch/scope.h)
+set_target_properties(wholebatch PROPERTIES INSTALL_RPATH ${torch_root}/lib)
+
+configure_file(cmake/wholebatchConfig.cmake.in wholebatchConfig.cmake @ONLY)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version ${version})
+write_basic_package_version_file(wholebatchConfigVersion.cmake VERSION ${version}
+                                 COMPATIBILITY SameMinorVersion)
+
+# It is no part of a wheel.
+set(component COMPONENT cpp)
+if(Python_FOUND)
+  set_target_properties(wholebatch PROPERTIES EXCLUDE_FROM_ALL ON)
+  list(APPEND component EXCLUDE_FROM_ALL)
+endif()
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/wholebatch)
+install(TARGETS wholebatch EXPORT wholebatchTargets
+        LIBRARY ${component} FILE_SET HEADERS ${component})
+install(EXPORT wholebatchTargets NAMESPACE wholebatch:: DESTINATION ${package_folder} ${component})
+install(FILES cmake/LibTorch.cmake ${PROJECT_BINARY_DIR}/wholebatchConfig.cmake
+              ${PROJECT_BINARY_DIR}/wholebatchConfigVersion.cmake
+        DESTINATION ${package_folder} ${component})
