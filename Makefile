@@ -9,24 +9,36 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
 
 SANITIZED_TESTS ?= tests/test_random_programs.py
-CXX_FILES := $(shell find include src python/csrc tests/cpp -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find include src python/csrc tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-long check-rules sanitize lint format clean
+.PHONY: build demo test test-cpp test-long test-install check-rules sanitize lint format clean
 .DEFAULT_GOAL := test
 
 build: .venv/built
 
 # make demo TEXT=book.txt
 demo: build
-	$(BIN)/python examples/demo.py $(if $(TEXT),"$(TEXT)")
+	$(BIN)/python -m wholebatch.demo $(if $(TEXT),"$(TEXT)")
 
-test: build .venv/test-tools
-	$(BUILD)/plan_tests
+test: test-cpp .venv/test-tools
 	$(BIN)/python -m pytest
+
+# The LibTorch tests and the example are a project of their own, which finds an installed package.
+test-cpp: build
+	$(BUILD)/plan_tests
+	$(BIN)/cmake --build $(BUILD) --target wholebatch
+	$(BIN)/cmake --install $(BUILD) --component cpp --prefix "$(CURDIR)/build/cpp/prefix"
+	$(BIN)/cmake -S tests/libtorch -B build/cpp/tests -G Ninja -DCMAKE_PREFIX_PATH="$(CURDIR)/build/cpp/prefix"
+	$(BIN)/cmake --build build/cpp/tests
+	$(BIN)/ctest --test-dir build/cpp/tests --output-on-failure
 
 test-long: build .venv/test-tools
 	$(BIN)/python -m pytest -m slow
 	$(BIN)/python -m pytest tests/test_random_programs.py --programs 2000
+
+# Installs a wheel, and then the last commit from Git, into new environments, and runs the demo.
+test-install: build .venv/test-tools
+	WHOLEBATCH_TEST_INSTALL=1 $(BIN)/python -m pytest -m slow tests/test_demo.py -k install
 
 check-rules: build .venv/test-tools
 	$(BIN)/python tools/check_rules.py
@@ -78,7 +90,7 @@ $(BIN)/python:
 	$(PIP) install -q -r $<
 	@touch $@
 
-.venv/built: .venv/build-tools $(CXX_FILES) CMakeLists.txt cmake/Torch.cmake pyproject.toml
+.venv/built: .venv/build-tools $(CXX_FILES) CMakeLists.txt $(wildcard cmake/*) pyproject.toml
 	@echo "==> Compiling wholebatch (a few minutes the first time)"
 	$(PIP) install -q --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD) \
 		--config-settings=cmake.define.WHOLEBATCH_TESTS=ON

@@ -1,6 +1,6 @@
 """Trains one small Transformer three ways, and compares memory, time and the weights reached.
 
-    python examples/demo.py [TEXT_FILE]
+    python -m wholebatch.demo [TEXT_FILE]
 
 Each line of the file is a sample, padded to the longest. So micro-batches differ in their number of
 tokens, and the usual accumulation loop, which averages their mean losses, trains another model.
@@ -140,15 +140,16 @@ def train_alone(way: str, lines: list[bytes], args: argparse.Namespace) -> Outco
         return pool.submit(train, way, lines, args).result()
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
+        prog="python -m wholebatch.demo",
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help texts")
     parser.add_argument("--memory", default="64MiB", help="wholebatch's budget")
     parser.add_argument("--batch", type=int, default=384, help=f"a multiple of {PIECES}")
     parser.add_argument("--steps", type=int, default=12)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if args.steps < 1 or args.batch < PIECES or args.batch % PIECES:
         parser.error(f"--steps must be positive, and --batch a positive multiple of {PIECES}")
     try:
