@@ -132,7 +132,7 @@ def test_the_least_budget_that_plan_prints_is_enough_and_needed(lra, capsys):
         (["--heads=3"], "multiple of --heads"),
         (["--length=3"], "4 or more"),
         (["--task=image", "--length=37"], "such as 36"),
-        (["--task=text", f"--data={EXAMPLES}"], "a folder of files for each class"),
+        (["--task=text", f"--data={EXAMPLES / 'cpp'}"], "a folder of files for each class"),
     ],
 )
 def test_bad_flags_are_explained(lra, capsys, flags, message):
