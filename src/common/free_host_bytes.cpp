@@ -5,6 +5,7 @@
 #include <fstream>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/limits.h"
 
@@ -52,35 +53,49 @@ constexpr CgroupFiles kVersion1{":memory:/", "/sys/fs/cgroup/memory", "memory.li
 constexpr CgroupFiles kVersion2{"::/", "/sys/fs/cgroup", "memory.max", "memory.current",
                                 "inactive_file"};
 
-/// The least room under the limits of a group and of the groups above it.
-int64_t room_in_cgroup(const CgroupFiles& files, fs::path group) {
-  int64_t room = INT64_MAX;
-  for (;; group = group.parent_path()) {
-    const fs::path folder = files.mount / group;
-    if (const auto limit = read_number(folder / files.limit); limit && *limit < INT64_MAX / 2) {
-      const int64_t cache = read_number(folder / "memory.stat", files.cache).value_or(0);
-      room = std::min(room, *limit - read_number(folder / files.usage).value_or(0) + cache);
-    }
-    if (group.empty()) {
-      return room;
+struct Cgroup {
+  const CgroupFiles* files;
+  fs::path folder;
+};
+
+/// The process's groups, and those above them, that have a limit.
+std::vector<Cgroup> limited_cgroups() {
+  std::vector<Cgroup> limited;
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    for (const CgroupFiles* files : {&kVersion1, &kVersion2}) {
+      const std::string prefix = files->prefix;
+      const size_t at = line.find(prefix);
+      if (at != line.find(':') || at == std::string::npos) {
+        continue;
+      }
+      for (fs::path group = fs::path(line.substr(at + prefix.size())).relative_path();;
+           group = group.parent_path()) {
+        const fs::path folder = files->mount / group;
+        if (read_number(folder / files->limit).value_or(INT64_MAX) < INT64_MAX / 2) {
+          limited.push_back({files, folder});
+        }
+        if (group.empty()) {
+          break;
+        }
+      }
     }
   }
+  return limited;
 }
 
 }  // namespace
 
 int64_t free_host_bytes() {
+  // Every block asks, and the search takes longer than a small step.
+  static const std::vector<Cgroup> groups = limited_cgroups();
   const auto kibibytes = read_number("/proc/meminfo", "MemAvailable:");
   int64_t free = kibibytes ? *kibibytes << 10 : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    for (const CgroupFiles& files : {kVersion1, kVersion2}) {
-      const std::string prefix = files.prefix;
-      if (const size_t at = line.find(prefix); at == line.find(':') && at != std::string::npos) {
-        free = std::min(
-            free, room_in_cgroup(files, fs::path(line.substr(at + prefix.size())).relative_path()));
-      }
-    }
+  for (const auto& [files, folder] : groups) {
+    const int64_t limit = read_number(folder / files->limit).value_or(INT64_MAX);
+    const int64_t cache = read_number(folder / "memory.stat", files->cache).value_or(0);
+    const int64_t used = read_number(folder / files->usage).value_or(0);
+    free = std::min(free, limit - std::max<int64_t>(used - cache, 0));
   }
   return std::max<int64_t>(free, 0);
 }

@@ -26,7 +26,7 @@ std::string checked_dims(const std::string& dims) {
       refuse("may hold only the letters a to z, '_', '.' and '*', and spaces separate tensors");
     }
     if (is_label && std::ranges::count(dims, symbol) > 1) {
-      refuse(std::string("has the label '") + symbol + "' twice");
+      refuse("has the label '" + std::string(1, symbol) + "' twice");
     }
   }
   return dims;
