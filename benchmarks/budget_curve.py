@@ -6,51 +6,20 @@ All ways take turns in each round. Needs Linux, for the resident set, and matplo
 """
 
 import argparse
-import ctypes
 import functools
-import statistics
 import tempfile
-import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from measure import MIB, median_seconds, peak_mebibytes
 from models import ResNet
 
 import wholebatch as wb
 
-MIB = 1 << 20
-M_MMAP_THRESHOLD = -3
 BUDGETS = (96, 128, 256, 512)
-
-
-def resident(field: str) -> int:
-    return int(Path("/proc/self/status").read_text().partition(field)[2].split()[0]) * 1024
-
-
-def seconds(step: Callable[[], None]) -> float:
-    began = time.perf_counter()
-    step()
-    return time.perf_counter() - began
-
-
-def peak_mebibytes(step: Callable[[], None]) -> float:
-    """The growth of the resident set from a start with nothing cached.
-
-    From here on malloc maps each tensor by itself. That slows PyTorch down, so it comes after the
-    timings, but it keeps fragmentation out of the peers' figures.
-    """
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_THRESHOLD, 64 << 10)
-    libc.malloc_trim(0)
-    wb.empty_cache()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS:")
-    step()
-    return (resident("VmHWM:") - before) / MIB
 
 
 def main() -> None:
@@ -72,10 +41,9 @@ def main() -> None:
         for name, spill in (("wholebatch", None), ("wholebatch with spill", folder)):
             ways |= {(name, b): functools.partial(step, False, b, spill) for b in BUDGETS}
         step()
-        rounds = [{way: seconds(run) for way, run in ways.items()} for _ in range(args.rounds)]
+        times = median_seconds(ways, args.rounds)
         peaks = {way: peak_mebibytes(run) for way, run in ways.items()}
 
-    times = {way: statistics.median(taken[way] for taken in rounds) for way in ways}
     plain = times["plain", 0]
     print(f"plain step: {plain:.2f} s\n{'':<24}{'budget':>8}{'resident':>10}{'time':>8}")
     curves: dict[str, list[tuple[float, float]]] = {}

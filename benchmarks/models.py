@@ -1,5 +1,8 @@
 """The networks that the benchmarks share."""
 
+import itertools
+
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -53,3 +56,34 @@ class ResNet(nn.Module):
 def conv4(ways: int) -> nn.Module:
     blocks = [nn.Sequential(conv(a, 64, 3), nn.ReLU(), nn.MaxPool2d(2)) for a in (1, 64, 64, 64)]
     return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(64, ways))
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    layers = [(nn.Linear(a, b), nn.ReLU()) for a, b in itertools.pairwise(widths)]
+    return nn.Sequential(*itertools.chain(*layers))[:-1]
+
+
+class Transformer(nn.Module):
+    """A causal encoder of tokens. With `checkpointed`, each layer is recomputed in backward."""
+
+    def __init__(
+        self, vocabulary: int, length: int, width: int, depth: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.checkpointed = False
+        self.embed = nn.Embedding(vocabulary, width)
+        self.position = nn.Parameter(0.02 * torch.randn(length, width))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, dropout, "gelu", batch_first=True)
+            for _ in range(depth)
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embed(tokens) + self.position[: tokens.size(1)]
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.size(1))
+        for layer in self.layers:
+            if self.checkpointed:
+                x = checkpoint(layer, x, mask, None, True, use_reentrant=False)
+            else:
+                x = layer(x, mask, None, True)
+        return x
