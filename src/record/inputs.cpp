@@ -1,35 +1,10 @@
 #include "record/inputs.h"
 
-#include <bit>
-#include <cstring>
-
+#include "aten/checksum.h"
 #include "aten/internals.h"
 
 namespace wholebatch::record {
 namespace {
-
-/// Not cryptographic. Each lane is a bijection of its state and of the next word, so any change
-/// to a single word shows.
-uint64_t checksum(const char* data, size_t bytes) {
-  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
-  std::array<uint64_t, 8> lanes{};
-  const auto absorb = [&](const char* from, size_t size) {
-    decltype(lanes) words{};
-    std::memcpy(words.data(), from, size);
-    for (size_t i = 0; i < lanes.size(); ++i) {
-      lanes.at(i) = std::rotl(lanes.at(i) ^ words.at(i), 29) * kOdd;
-    }
-  };
-  for (; bytes >= sizeof(lanes); data += sizeof(lanes), bytes -= sizeof(lanes)) {
-    absorb(data, sizeof(lanes));
-  }
-  absorb(data, bytes);
-  uint64_t sum = 0;
-  for (const uint64_t lane : lanes) {
-    sum = std::rotl(sum ^ lane, 29) * kOdd;
-  }
-  return sum;
-}
 
 uint64_t checksum_of(const Source& source, plan::Span span, std::vector<Source::Checksum>& known) {
   if (const auto found = std::ranges::find(known, span, &Source::Checksum::span);
@@ -37,7 +12,7 @@ uint64_t checksum_of(const Source& source, plan::Span span, std::vector<Source::
     return found->sum;
   }
   const char* data = static_cast<const char*>(borrow_data(source.storage).data());
-  return known.emplace_back(span, checksum(data + span.begin, span.size())).sum;
+  return known.emplace_back(span, checksum(std::string_view(data + span.begin, span.size()))).sum;
 }
 
 /// PyTorch marks memory that it shares with NumPy, a file or another process as not resizable.

@@ -1,0 +1,100 @@
+#pragma once
+
+// Note [Meetings]
+// Processes that issue different collectives hang or crash. So before any collective whose size
+// depends on what a process is doing, all hold a meeting: an exchange of one fixed size, in which
+// each says what it is about to do. Any two meetings pair up. A process that fails attends one last
+// meeting to say why, and whatever the others came for, they hear it and raise. After a meeting
+// that ends in an error every process knows so, and none holds another.
+
+#include <exception>
+#include <functional>
+#include <optional>
+#include <span>
+
+#include "group/channel.h"
+#include "group/message.h"
+#include "wholebatch/frontend.h"
+
+namespace wholebatch::group {
+
+enum class Topic : uint8_t {
+  Failure,
+  Split,
+  Read,
+  Exit,
+  Draw,
+  Gradients,
+  Buffers,
+  Broadcast,
+  More
+};
+
+/// A process that differs from most, and one that does not.
+struct Dissent {
+  int rank = 0;
+  int reference = 0;
+};
+
+/// Takes a value from each process. Nothing if all are equal.
+std::optional<Dissent> find_dissent(std::span<const int64_t> values);
+
+/// "rank 2"
+std::string rank_name(int rank);
+
+class Meetings {
+ public:
+  /// `frontend` names the user's line, and lets other threads run during a wait. It may be null.
+  Meetings(c10d::ProcessGroup& group, Frontend* frontend);
+
+  Channel& channel() { return channel_; }
+  int rank() const { return channel_.rank(); }
+
+  /// Every process's message, by rank. Throws if one has failed, or has come on another topic.
+  /// `More` is for a meeting that an earlier one has made certain.
+  std::vector<Reader> meet(Topic topic, const Writer& message = {});
+
+  /// The first item that the two processes have differently, in the words of each. `describe` takes
+  /// an index of `items`, which are hashes.
+  struct Difference {
+    std::string dissenting;
+    std::string usual;
+  };
+  Difference find_difference(Dissent dissent, std::span<const uint64_t> items,
+                             const std::function<std::string(size_t)>& describe);
+
+  /// Throws for a fault that all processes have found together.
+  [[noreturn]] void fail_together(const std::string& message);
+  /// Tells the others of this process's failure, unless they know.
+  void announce(const std::exception_ptr& failure) noexcept;
+  /// Says that all processes have done their part, so that there is nothing left to announce.
+  void close() { is_over_ = true; }
+
+  /// Runs `body`, and announces what it throws.
+  template <class Body>
+  auto announcing(Body body) {
+    try {
+      return body();
+    } catch (...) {
+      announce(std::current_exception());
+      throw;
+    }
+  }
+
+  /// Runs `body`, which waits for other processes.
+  void waiting(const std::function<void()>& body);
+
+ private:
+  std::vector<Reader> exchange(Topic topic, const std::string& message);
+
+  Channel channel_;
+  Frontend* frontend_;
+  /// A forked child has the group's memory, but is no member.
+  int64_t process_;
+  bool is_over_ = false;
+};
+
+/// The next number of each message.
+std::vector<int64_t> next_numbers(std::vector<Reader>& messages);
+
+}  // namespace wholebatch::group
