@@ -35,3 +35,13 @@ def seeded():
 def float64(seeded):
     """Makes float64 the default, in which the order of sums hardly shows."""
     torch.set_default_dtype(torch.float64)
+
+
+@pytest.fixture(scope="module")
+def processes():
+    """Three processes in Gloo groups, which start at their first use."""
+    from processes import Processes
+
+    pool = Processes()
+    yield pool
+    pool.stop()

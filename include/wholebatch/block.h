@@ -3,7 +3,7 @@
 // A block records one full-batch step and runs it inside a budget.
 //
 //   Block block(options, frontend);
-//   block.split(x, 0);
+//   x = block.split({{x, 0}})[0];
 //   ...                   // The front end hands every operator call to block.dispatch.
 //   block.commit();       // Or block.abort(), which leaves everything as it was.
 //   std::cout << block.report().to_table();
@@ -11,7 +11,10 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <exception>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "wholebatch/errors.h"
 #include "wholebatch/frontend.h"
@@ -19,6 +22,13 @@
 #include "wholebatch/report.h"
 
 namespace wholebatch {
+
+/// A tensor to be split along `dim`. Errors call it `name`.
+struct Batched {
+  at::Tensor tensor;
+  int64_t dim = 0;
+  std::string name = "a tensor";
+};
 
 /// Not thread-safe: the front end serialises the calls of autograd's threads.
 class Block {
@@ -32,8 +42,9 @@ class Block {
   /// Records or runs one call from below autograd, and leaves its returns on the stack.
   void dispatch(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
-  /// Marks the batch axis of a tensor, and with it of its aliases.
-  void split(const at::Tensor& tensor, int64_t dim);
+  /// Marks the batch axis of each tensor, and with it of its aliases, and returns the tensors. With
+  /// `batch_across` they are this process's rows, and it returns the rows of all processes.
+  std::vector<at::Tensor> split(std::vector<Batched> members);
   /// Guarantees that the tensor has its data after the block.
   void keep(const at::Tensor& tensor);
 
@@ -58,7 +69,8 @@ class Block {
   void commit();
   /// Fills in the report as `commit` would, without the work. Call `abort` next.
   void rehearse();
-  void abort() noexcept;
+  /// With `batch_across`, the other processes throw an error that quotes `cause`.
+  void abort(const std::exception_ptr& cause = nullptr) noexcept;
 
   bool is_open() const { return parts_ != nullptr; }
   const Report& report() const;

@@ -7,6 +7,10 @@
 
 #include "wholebatch/export.h"
 
+namespace c10d {
+class ProcessGroup;
+}
+
 namespace wholebatch {
 
 /// An amount of memory: so many bytes, or a share of what is free on the computing device.
@@ -38,6 +42,8 @@ struct Options {
   bool rehearsal = false;
   /// False has a scope run its body as plain LibTorch.
   bool enabled = true;
+  /// The processes whose rows `split` joins into one batch. It must outlive the block.
+  c10d::ProcessGroup* batch_across = nullptr;
 
   /// Throws if an option cannot work.
   WHOLEBATCH_API void check() const;

@@ -51,6 +51,9 @@ struct Report {
   /// The work done over the work of running each operator once, by the cost model.
   double recompute_ratio = 1;
   int64_t counter_draws = 0;
+  /// With `batch_across`: how many, and the bytes of their results on one process.
+  int64_t collectives = 0;
+  int64_t collective_bytes = 0;
   std::vector<WholeOp> whole_ops;
   std::vector<SweepReport> sweeps;
   std::vector<Phase> phases;

@@ -56,7 +56,8 @@ class WHOLEBATCH_API Scope {
 };
 
 /// Marks the batch axis of a tensor and of its aliases, and returns it. The tensors of one call
-/// must have the same number of rows. Those with no dimensions are passed over.
+/// must have the same number of rows. Those with no dimensions are passed over. With
+/// `batch_across`, takes this process's rows and returns those of all processes.
 WHOLEBATCH_API at::Tensor split(at::Tensor tensor, int64_t dim = 0);
 WHOLEBATCH_API std::vector<at::Tensor> split(std::vector<at::Tensor> tensors, int64_t dim = 0);
 

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "calls.h"
+#include "distributed.h"
 #include "frontend.h"
 #include "rules.h"
 #include "wholebatch/block.h"
@@ -59,6 +60,16 @@ py::object dispatch(Engine& engine, py::handle overload, const py::tuple& args, 
   return to_python(std::move(stack));
 }
 
+std::vector<at::Tensor> split(
+    Engine& engine, const std::vector<std::tuple<std::string, at::Tensor, int64_t>>& leaves) {
+  std::vector<Batched> members;
+  members.reserve(leaves.size());
+  for (const auto& [name, tensor, dim] : leaves) {
+    members.push_back({tensor, dim, name});
+  }
+  return (*Engine::Turn(engine)).split(std::move(members));
+}
+
 void translate(std::exception_ptr error) {
   try {
     std::rethrow_exception(std::move(error));
@@ -81,9 +92,11 @@ void bind_options(py::module_& module) {
       .def_static("of_bytes", &Amount::of_bytes);
   py::class_<Options>(module, "Options")
       .def(py::init([](Amount memory, std::optional<int64_t> micro_batch,
-                       std::optional<std::string> spill, bool strict, bool torch_random) {
+                       std::optional<std::string> spill, bool strict, bool torch_random,
+                       py::handle group) {
         Options options{memory, micro_batch, std::move(spill), strict,
                         torch_random ? Random::Torch : Random::Counter};
+        options.batch_across = group_of(group);
         options.check();
         return options;
       }))
@@ -96,10 +109,11 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
   bind_options(module);
   bind_rules(module);
+  bind_distributed(module);
   py::class_<Engine>(module, "Engine")
       .def(py::init<const Options&, const py::object&>())
       .def("dispatch", dispatch)
-      .def("split", in_turn(&Block::split))
+      .def("split", split)
       .def("keep", in_turn(&Block::keep))
       .def("is_pending",
            [](Engine& engine, const at::Tensor& tensor) {
@@ -114,7 +128,8 @@ PYBIND11_MODULE(_C, module) {
       .def("remember_data", in_turn(&Block::remember_data))
       .def("commit", in_turn(&Block::commit))
       .def("rehearse", in_turn(&Block::rehearse))
-      .def("abort", [](Engine& engine) { (*Engine::Turn(engine)).abort(); })
+      .def("abort", [](Engine& engine,
+                       py::handle error) { (*Engine::Turn(engine)).abort(failure_of(error)); })
       .def("is_open", [](Engine& engine) { return (*Engine::Turn(engine)).is_open(); })
       .def("report_json", [](Engine& engine) { return (*Engine::Turn(engine)).report().to_json(); })
       .def("report_table",

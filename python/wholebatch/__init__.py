@@ -17,10 +17,10 @@ from ._errors import BudgetError
 from ._report import Report
 
 if TYPE_CHECKING:
+    from . import distributed, meta, nn, optim
     from . import jax as jax
     from . import keras as keras
     from . import lightning as lightning
-    from . import meta, nn, optim
     from . import transformers as transformers
     from ._budget import budget, empty_cache, keep, split
     from ._check import check_rule
@@ -33,6 +33,7 @@ __all__ = [
     "Report",
     "budget",
     "check_rule",
+    "distributed",
     "empty_cache",
     "keep",
     "meta",
@@ -59,6 +60,7 @@ _HOMES = {
     "wrap": "_wrap",
 }
 _SUBMODULES = {
+    "distributed",
     "jax",
     "keras",
     "lightning",

@@ -3,18 +3,23 @@
 import contextlib
 import os
 import threading
+import warnings
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import torch
 
 from . import _journal, _trees, _wrappers
 from ._errors import BudgetError
 from ._extension import _C
+from ._groups import checked_group
 from ._limits import Memory, checked_memory, checked_micro_batch
 from ._modes import DispatchMode, FunctionMode, Hooks, active_mode
 from ._report import Report, report_of
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 Tree = TypeVar("Tree")
 
@@ -22,7 +27,8 @@ Tree = TypeVar("Tree")
 class _Session:
     """An open block: its engine, the modes that feed it, and the journal of Python state."""
 
-    def __init__(self, options: _C.Options) -> None:
+    def __init__(self, options: _C.Options, group: "ProcessGroup | None") -> None:
+        self.group = group
         self.modes = (DispatchMode(), FunctionMode())  # type: ignore[no-untyped-call]
         self.engine = _C.Engine(options, Hooks(self.modes[0]))
         self.journal = _journal.Journal()
@@ -54,15 +60,17 @@ class _Session:
             self.engine.commit()
         return report_of(self.engine.report_json(), self.engine.report_table())
 
-    def abort(self) -> None:
+    def abort(self, error: BaseException | None) -> None:
         """Ends the block unless it has ended well. Ctrl-C may have cut any earlier step short."""
         self.leave()
         if self.engine.is_open():
             try:
                 self.journal.undo()
             finally:
-                self.engine.abort()
+                self.engine.abort(error)
             self.journal.remove_dead_members()
+            if self.group is not None and error is not None and "rank " not in str(error):
+                error.add_note(f"wholebatch: this was raised on rank {self.group.rank()}.")
 
 
 class _Thread(threading.local):
@@ -80,6 +88,10 @@ def _current_engine() -> _C.Engine | None:
 def _current_journal() -> _journal.Journal | None:
     block = _thread.session or active_mode()
     return None if block is None else block.journal
+
+
+def _spans_processes() -> bool:
+    return _thread.session is not None and _thread.session.group is not None
 
 
 def _before_fork() -> None:
@@ -117,6 +129,8 @@ class budget:
         strict: Raise where an operator would take a split tensor whole for want of a rule.
         random: "counter" draws for one micro-batch at a time. "torch" draws the very numbers of
             plain PyTorch, at the cost of holding each draw whole.
+        batch_across: A process group, whose processes all run this block. `split` then takes each
+            one's own rows and returns the batch of them all. See docs/processes.md.
         enabled: False runs the body as plain PyTorch.
 
     >>> import torch, wholebatch as wb
@@ -136,14 +150,18 @@ class budget:
         spill: str | os.PathLike[str] | None = None,
         strict: bool = False,
         random: Literal["counter", "torch"] = "counter",
-        batch_across: None = None,
+        batch_across: "ProcessGroup | None" = None,
         enabled: bool = True,
     ) -> None:
         if random not in ("counter", "torch"):
             raise ValueError(f'wholebatch: random must be "counter" or "torch", not {random!r}.')
-        if batch_across is not None:
-            raise NotImplementedError(
-                "wholebatch: a batch cannot span processes yet. Leave batch_across out."
+        # The options do not own the group.
+        self._group = None if batch_across is None else checked_group(batch_across, "batch_across")
+        if self._group is not None and not enabled and self._group.size() > 1:
+            warnings.warn(
+                "wholebatch: with enabled=False, batch_across joins nothing, so each process gets "
+                "the gradients of its own rows.",
+                stacklevel=2,
             )
         if spill is not None and not isinstance(spill, str | os.PathLike):
             raise TypeError(f'wholebatch: spill must be a folder, "host" or None, not {spill!r}.')
@@ -153,6 +171,7 @@ class budget:
             None if spill is None else os.fsencode(spill),
             bool(strict),
             random == "torch",
+            self._group,
         )
         self._enabled = bool(enabled)
         self._session: _Session | None = None
@@ -173,7 +192,7 @@ class budget:
             )
         _journal.install_hooks(_current_journal)
         self._report = None
-        self._session = _Session(self._options)
+        self._session = _Session(self._options, self._group)
         try:
             self._session.start()
         except BaseException as error:
@@ -194,20 +213,25 @@ class budget:
             session.leave()
             if kind is None:
                 self._report = session.finish(self._options.rehearsal)
+        except BaseException as raised:
+            session.abort(raised)
+            raise
         finally:
-            session.abort()
+            session.abort(error)
 
 
-def split_together(trees: Mapping[str, tuple[Any, Any]]) -> None:
-    """Splits each named (tree, dim) as part of one batch."""
+def split_together(trees: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
+    """Splits each named (tree, dim) as part of one batch, and returns the trees by name."""
+    batch = {name: tree for name, (tree, _) in trees.items()}
     if (engine := _current_engine()) is None:
-        return
-    for leaf in _trees.batched_tensors(trees):
+        return batch
+    leaves = _trees.batched_tensors(trees)
+    for leaf in leaves:
         _wrappers.check_splittable(leaf.tensor, leaf.path)
-        try:
-            engine.split(leaf.tensor, leaf.dim)
-        except ValueError as error:
-            raise ValueError(f"{error} This concerns {leaf.path}.") from None
+    results = zip(leaves, engine.split(leaves), strict=True)
+    if joined := {leaf.path: result for leaf, result in results if result is not leaf.tensor}:
+        batch = {name: _trees.replaced(tree, name, joined) for name, tree in batch.items()}
+    return batch
 
 
 def split(tree: Tree, dim: Any = 0) -> Tree:
@@ -215,6 +239,9 @@ def split(tree: Tree, dim: Any = 0) -> Tree:
 
     Returns its argument: the mark is on the memory, so it holds for every view of it. Other leaves
     and 0-d tensors are passed over. Outside a block it does nothing.
+
+    With `batch_across`, takes this process's rows, which may be none, and returns a new tree of the
+    same types that holds the rows of all processes, in rank order. Compute from that.
 
     Args:
         tree: The batch. Its tensors must have the same number of rows.
@@ -228,8 +255,8 @@ def split(tree: Tree, dim: Any = 0) -> Tree:
     >>> total
     tensor(120.)
     """
-    split_together({"batch": (tree, dim)})
-    return tree
+    batch: Tree = split_together({"batch": (tree, dim)})["batch"]
+    return batch
 
 
 def keep(tree: Tree, device: torch.device | str | None = None) -> Tree:

@@ -4,12 +4,13 @@ Operators arrive through a dispatch mode. The few tensor methods that read data 
 without sending an operator arrive through a function mode.
 """
 
+import contextlib
 import functools
 import os
 import sys
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -134,6 +135,13 @@ def _skipping_modes(
 
 #: For methods that copy a tensor, say to the host, and then follow the copy's pointer.
 _unrecorded = torch._C._DisableTorchDispatch
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Hides the body from any open block."""
+    with torch._C.DisableTorchFunction(), _unrecorded():
+        yield
 
 
 def _settle_wrapped(engine: _C.Engine, tensor: Tensor, cause: str) -> None:

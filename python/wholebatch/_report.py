@@ -37,6 +37,8 @@ class Report:
     spilled_bytes: int
     recompute_ratio: float
     counter_draws: int
+    collectives: int
+    collective_bytes: int
     whole_ops: list[WholeOp]
     sweeps: list[Sweep]
     _phases: list[Phase] = field(compare=False)

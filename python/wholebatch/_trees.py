@@ -114,7 +114,22 @@ def map_tensors(function: Callable[[Tensor], Tensor], node: Any) -> Any:
         return function(node)
     if (children := _children(node)) is None:
         return node
-    mapped = {key: map_tensors(function, child) for key, child in children.items()}
+    return _rebuilt(node, {key: map_tensors(function, child) for key, child in children.items()})
+
+
+def replaced(node: Any, path: str, replacements: Mapping[str, Tensor]) -> Any:
+    """The tree with other leaves at these paths. A container with none of them is not copied."""
+    if (children := _children(node)) is None:
+        return replacements.get(path, node)
+    mapped = {
+        key: replaced(child, _path_to(path, node, key), replacements)
+        for key, child in children.items()
+    }
+    is_same = all(mapped[key] is child for key, child in children.items())
+    return node if is_same else _rebuilt(node, mapped)
+
+
+def _rebuilt(node: Any, mapped: dict[Any, Any]) -> Any:
     if isinstance(node, tuple):
         return getattr(type(node), "_make", type(node))(mapped.values())
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):

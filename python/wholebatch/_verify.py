@@ -82,6 +82,11 @@ def _check_arguments(model: Any, options: dict[str, Any]) -> None:
             "wholebatch.verify: the model has lazy parameters, so it has no state to start from "
             "yet. Call it once first."
         )
+    if options.get("batch_across") is not None:
+        raise ValueError(
+            "wholebatch.verify: plain PyTorch cannot join the rows of several processes, so there "
+            "is nothing to compare with. Leave out `batch_across`, and verify in one process."
+        )
     if not options.get("enabled", True) or options.get("random", "torch") != "torch":
         raise ValueError(
             "wholebatch.verify: the comparison needs a block that draws the numbers of plain "

@@ -69,8 +69,8 @@ def _call_split(
         dims = dict(zip(_argument_names(fn, len(in_dims)), in_dims, strict=True))
     else:
         dims = dict.fromkeys(arguments, in_dims)
-    split_together({name: (value, dims.get(name, 0)) for name, value in arguments.items()})
-    return keep(fn(*args, **kwargs))
+    batch = split_together({name: (value, dims.get(name, 0)) for name, value in arguments.items()})
+    return keep(fn(*(batch[name] for name in names), **{name: batch[name] for name in kwargs}))
 
 
 def wrap(

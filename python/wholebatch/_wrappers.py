@@ -13,8 +13,8 @@ from torch import Tensor, nn
 _DDP = (
     "wholebatch: a DistributedDataParallel wrapper cannot run in a block, because it sends "
     "gradients from other threads during backward(), before a block has computed them. Call "
-    "model.module in the block, and average the gradients after it: for each parameter, "
-    "torch.distributed.all_reduce(p.grad.div_(world_size))."
+    "model.module in the block. Then either pass batch_across=torch.distributed.group.WORLD, or "
+    "call wholebatch.distributed.average_gradients(model.parameters()) after the block."
 )
 _FSDP = (
     "wholebatch: an FSDP model cannot run in a block, because it frees each layer's weights after "

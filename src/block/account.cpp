@@ -79,7 +79,7 @@ BudgetError Account::error(int64_t needed, const std::string& what,
                            const std::string& advice) const {
   needed = std::max(needed, budget_) + 1;
   needed += needed / (kGranules / 2);  // So that it still fits after the rounding in `room`.
-  return budget_error(needed, budget_, what, advice);
+  return budget_error(needed, budget_, owner_.empty() ? what : what + ", on " + owner_, advice);
 }
 
 BudgetError Account::error(const run::Overrun& overrun, const std::string& what) const {

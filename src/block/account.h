@@ -24,6 +24,9 @@ class Account {
   at::Device device() const { return memory_->device(); }
   run::Memory& memory() const { return *memory_; }
 
+  /// Whose budget it is, such as "rank 2", for errors to say.
+  void set_owner(std::string owner) { owner_ = std::move(owner); }
+
   int64_t budget() const { return budget_; }
   /// Sets another budget, as a failed block needs to put things right.
   void set_budget(int64_t bytes);
@@ -46,6 +49,7 @@ class Account {
   void open(std::shared_ptr<run::Memory> memory);
 
   Amount amount_;
+  std::string owner_;
   /// Kept when an accelerator takes over, since a caller may be inside its Enforcement.
   std::shared_ptr<run::Memory> host_;
   std::shared_ptr<run::Memory> memory_;

@@ -2,6 +2,7 @@
 
 #include "aten/internals.h"
 #include "block/evaluator.h"
+#include "block/global_batch.h"
 #include "record/recorder.h"
 
 namespace wholebatch {
@@ -12,6 +13,10 @@ using record::Tracked;
 constexpr const char* kDroppedMessage =
     "wholebatch: this tensor was dropped when its budget block ended, because it was too large to "
     "keep unasked. Name it inside the block, as in wholebatch.keep(logits), or reduce it there.";
+constexpr const char* kSpreadMessage =
+    "wholebatch: this tensor was dropped when its budget block ended. With batch_across, the rows "
+    "of all processes are gathered only if asked: name it inside the block, as in "
+    "wholebatch.keep(logits), or reduce it there.";
 constexpr const char* kFailedMessage =
     "wholebatch: this tensor has no data, because the budget block that made it raised or was only "
     "planned. Run the step again; wholebatch.keep holds a value of a block that ends well.";
@@ -30,7 +35,14 @@ Survivors::Group joined(Survivors::Group group, const Survivors::Group& more) {
 }  // namespace
 
 struct Block::Parts final : record::Runner {
-  Parts(Options chosen, Frontend& host) : options(std::move(chosen)), frontend(host) {}
+  Parts(Options chosen, Frontend& host) : options(std::move(chosen)), frontend(host) {
+    if (options.batch_across != nullptr) {
+      peers = std::make_unique<Peers>(*options.batch_across, trace, frontend);
+      batches = std::make_unique<GlobalBatches>(*peers, trace, storages, recorder);
+      evaluator.set_peers(peers.get());
+      account.set_owner(group::rank_name(peers->meetings().rank()));
+    }
+  }
 
   std::vector<at::Tensor> read(std::span<const plan::ValueId> values,
                                const std::string& cause) override {
@@ -49,7 +61,24 @@ struct Block::Parts final : record::Runner {
   void ran_whole(const record::Site& site) override { reporter.note_whole_op(site); }
   void drew_by_counter() override { reporter.note_counter_draw(); }
 
-  Survivors survivors() { return find_survivors(storages, trace, journal, kept, account.budget()); }
+  void drew_at_once(std::span<const at::Tensor> results) override {
+    if (peers) {
+      announcing([&] { peers->share_draw(results); });
+    }
+  }
+
+  /// Runs a part of the block in which any other processes are waiting for this one.
+  void announcing(const std::function<void()>& body) const {
+    peers ? peers->meetings().announcing(body) : body();
+  }
+
+  Survivors survivors() {
+    Survivors found = find_survivors(storages, trace, journal, kept, account.budget());
+    if (peers) {
+      found.optional.clear();
+    }
+    return found;
+  }
 
   /// What exit would compute from the batch, less what autograd is merely saving for later.
   Evaluator::Values due() {
@@ -128,9 +157,41 @@ struct Block::Parts final : record::Runner {
     return {joined(whole, wanted.optional), whole, wanted.required};
   }
 
+  /// Ends the block with `body`, which calls its argument just before it changes anything.
+  void finish(const std::function<void(const std::function<void()>&)>& body) {
+    announcing([&] {
+      reporter.warn();
+      budgeted("the block's results", [&] {
+        if (peers && !options.rehearsal) {
+          peers->note_private_gradients(batches->private_gradients(journal, *this));
+        }
+        body([&] {
+          frontend.poll_now();
+          if (peers) {
+            peers->conclude();
+          }
+        });
+      });
+    });
+  }
+
+  Report report() {
+    Report report = reporter.finish(graph_bytes);
+    if (peers) {
+      const group::Traffic traffic = peers->meetings().channel().traffic();
+      report.collectives = traffic.collectives;
+      report.collective_bytes = traffic.bytes;
+    }
+    return report;
+  }
+
+  /// Returns `dim` as a count from the front.
+  int64_t check_split(const at::Tensor& tensor, int64_t dim);
+
   /// A model may have cached these, and must work in the next block.
   void rescue_constants() noexcept {
     kept.clear();
+    evaluator.set_peers(nullptr);
     trace.effects().clear();
     options.strict = false;
     try {
@@ -160,6 +221,9 @@ struct Block::Parts final : record::Runner {
   Reporter reporter{options, trace, account, frontend};
   Evaluator evaluator{options, trace, storages, account, reporter, frontend};
   record::Recorder recorder{trace, storages, journal, *this, frontend, options.random};
+  /// Both are null without `batch_across`.
+  std::unique_ptr<Peers> peers;
+  std::unique_ptr<GlobalBatches> batches;
   std::vector<at::Tensor> kept;
   int64_t graph_bytes = 0;
 };
@@ -181,22 +245,24 @@ Block::Parts& Block::open() const {
 void Block::dispatch(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   Parts& parts = open();
   parts.budgeted(op.operator_name().name, [&] { parts.recorder.dispatch(op, stack); });
+  if (parts.batches) {
+    parts.batches->note_call(op, stack);
+  }
 }
 
-void Block::split(const at::Tensor& tensor, int64_t dim) {
-  Parts& parts = open();
+int64_t Block::Parts::check_split(const at::Tensor& tensor, int64_t dim) {
   if (!is_strided(tensor)) {
     throw std::invalid_argument(
         "wholebatch: only dense tensors can be split. Call to_dense(), or leave this one out.");
   }
   if (tensor.is_meta()) {
-    if (!parts.options.rehearsal) {
+    if (!options.rehearsal) {
       throw std::invalid_argument(
           "wholebatch: the device meta is not supported, since it holds no data. Use the CPU or "
           "CUDA, or ask wholebatch.plan what the step would need.");
     }
-    if (!parts.account.device().is_meta()) {
-      parts.account.imagine_device();
+    if (!account.device().is_meta()) {
+      account.imagine_device();
     }
   } else if (!run::is_supported(tensor.device())) {
     throw std::invalid_argument("wholebatch: the device " + tensor.device().str() +
@@ -207,9 +273,34 @@ void Block::split(const at::Tensor& tensor, int64_t dim) {
     throw std::invalid_argument(
         "wholebatch: a batch may have at most 2^31 - 1 rows. Split along another dimension.");
   }
-  parts.account.use_device(tensor.device());
-  parts.budgeted("split", [&] { parts.recorder.split(tensor, dim); });
-  parts.reporter.note_split(tensor.size(dim));
+  account.use_device(tensor.device());
+  return dim;
+}
+
+std::vector<at::Tensor> Block::split(std::vector<Batched> members) {
+  Parts& parts = open();
+  std::vector<Batched*> own;
+  for (Batched& member : members) {
+    try {
+      member.dim = parts.check_split(member.tensor, member.dim);
+    } catch (const std::invalid_argument& error) {
+      throw std::invalid_argument(c10::str(error.what(), " This concerns ", member.name, "."));
+    }
+    if (parts.batches && !parts.batches->is_global(member.tensor)) {
+      own.push_back(&member);
+    } else {
+      parts.budgeted("split", [&] { parts.recorder.split(member.tensor, member.dim); });
+    }
+  }
+  if (!own.empty()) {
+    parts.announcing([&] { parts.budgeted("split", [&] { parts.batches->join(own); }); });
+  }
+  std::vector<at::Tensor> results;
+  for (Batched& member : members) {
+    parts.reporter.note_split(member.tensor.size(member.dim));
+    results.push_back(std::move(member.tensor));
+  }
+  return results;
 }
 
 void Block::keep(const at::Tensor& tensor) { open().kept.push_back(tensor); }
@@ -251,6 +342,11 @@ void Block::settle_constants() {
   Parts& parts = open();
   std::vector<at::Tensor> tensors;
   for (const Tracked* tracked : find_constants(parts.storages, parts.trace)) {
+    const auto is_private = [&](plan::ValueId id) { return !is_shared(parts.trace, id); };
+    if (parts.peers &&
+        !std::ranges::all_of(tracked->segments, is_private, &record::Segment::value)) {
+      continue;  // The other processes may not be forking.
+    }
     const c10::Storage storage = tracked->live_storage();
     const TensorType type = bytes_type({}, storage.device());
     tensors.push_back(tensor_over(storage, type.geometry, type.element));
@@ -264,32 +360,36 @@ void Block::remember_data(const at::Tensor& tensor) { open().recorder.remember_d
 
 void Block::commit() {
   Parts& parts = open();
-  parts.reporter.warn();
-  parts.budgeted("the block's results",
-                 [&] { parts.realise(parts.exit_choices(), [&] { parts.frontend.poll_now(); }); });
-  report_ = parts.reporter.finish(parts.graph_bytes);
+  parts.finish([&](const auto& last_check) { parts.realise(parts.exit_choices(), last_check); });
+  if (parts.batches) {
+    parts.batches->return_gradients();
+  }
+  report_ = parts.report();
   parts.forbid_late_backward();
   for (Tracked* tracked : parts.storages.all()) {
-    record::Storages::drop(*tracked, kDroppedMessage);
+    record::Storages::drop(*tracked, parts.peers ? kSpreadMessage : kDroppedMessage);
   }
   parts_.reset();
 }
 
 void Block::rehearse() {
   Parts& parts = open();
-  parts.reporter.warn();
-  parts.budgeted("the block's results", [&] {
+  parts.finish([&](const auto& last_check) {
     std::vector<Evaluator::Values> values;
     std::ranges::transform(parts.exit_choices(), std::back_inserter(values), values_of);
     parts.evaluator.finish(std::move(values), /*rehearse=*/true);
+    last_check();
   });
-  report_ = parts.reporter.finish(parts.graph_bytes);
+  report_ = parts.report();
 }
 
-void Block::abort() noexcept {
+void Block::abort(const std::exception_ptr& cause) noexcept {
   const std::unique_ptr<Parts> parts = std::move(parts_);
   if (!parts) {
     return;
+  }
+  if (parts->peers) {
+    parts->peers->meetings().announce(cause);
   }
   parts->journal.undo();
   parts->rescue_constants();

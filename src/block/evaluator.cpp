@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "aten/internals.h"
+#include "block/peers.h"
 #include "plan/cost.h"
 #include "plan/planner.h"
 
@@ -72,6 +73,17 @@ class Overruns {
 
 std::vector<at::Tensor> Evaluator::read(const Values& values, const std::string& cause,
                                         const std::function<Values()>& due) {
+  return peers_ != nullptr ? read_with_peers(values, cause, due)
+                           : read_and_hold(values, cause, due);
+}
+
+Evaluator::Outcome Evaluator::finish(std::vector<Values> choices, bool rehearse) {
+  return peers_ != nullptr ? finish_with_peers(choices, rehearse)
+                           : finish_first(std::move(choices), trace_.effects(), rehearse);
+}
+
+std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std::string& cause,
+                                                 const std::function<Values()>& due) {
   forget_unreachable(values);
   const plan::Graph& graph = trace_.graph();
   const plan::Subgraph bare(graph, values);
@@ -88,7 +100,7 @@ std::vector<at::Tensor> Evaluator::read(const Values& values, const std::string&
   choices.push_back(values);
 
   Evaluation evaluation = prepare(choices[0], {});
-  for (size_t i = 1; i < choices.size() && !evaluation.plan->fits; ++i) {
+  for (size_t i = 1; i < choices.size() && !fits(evaluation); ++i) {
     evaluation = prepare(choices[i], {});
   }
   std::vector<at::Tensor> data = run(evaluation, cause);
@@ -106,18 +118,19 @@ std::vector<at::Tensor> Evaluator::read(const Values& values, const std::string&
   return data;
 }
 
-Evaluator::Outcome Evaluator::finish(std::vector<Values> choices, bool rehearse) {
+Evaluator::Outcome Evaluator::finish_first(std::vector<Values> choices,
+                                           std::span<const plan::NodeId> effects, bool rehearse) {
   forget_unreachable({});
   const auto prepare_choice = [&](size_t choice) {
     std::unordered_set<plan::ValueId> seen;
     for (plan::ValueId& id : choices[choice]) {
       id = seen.insert(id).second ? id : trace_.add_copy(id);
     }
-    return prepare(std::move(choices[choice]), trace_.effects());
+    return prepare(std::move(choices[choice]), effects);
   };
   Outcome outcome;
   Evaluation evaluation = prepare_choice(0);
-  while (!evaluation.plan->fits && outcome.choice + 1 < choices.size()) {
+  while (outcome.choice + 1 < choices.size() && !fits(evaluation)) {
     evaluation = prepare_choice(++outcome.choice);
   }
   if (rehearse && evaluation.plan->fits) {
@@ -132,15 +145,26 @@ Evaluator::Outcome Evaluator::finish(std::vector<Values> choices, bool rehearse)
   return outcome;
 }
 
+Values Evaluator::live() {
+  Values values = values_of(storages_.live());
+  values.insert(values.end(), wanted_.begin(), wanted_.end());
+  return values;
+}
+
 void Evaluator::forget_unreachable(const Values& also) {
   const plan::Graph& graph = trace_.graph();
-  Values roots = values_of(storages_.live());
+  Values roots = live();
   roots.insert(roots.end(), also.begin(), also.end());
   for (const plan::NodeId effect : trace_.effects()) {
     std::ranges::copy(graph.operands(effect), std::back_inserter(roots));
   }
   std::vector<bool> reachable(graph.value_count());
   graph.walk(roots, [&](plan::ValueId id) { return reachable[id] = true; });
+  if (peers_ != nullptr) {
+    for (const auto& [global, own] : peers_->own_rows()) {
+      reachable[own] = reachable[global];
+    }
+  }
   trace_.inputs().retain(reachable);
   std::erase_if(held_, [&](const auto& entry) { return !reachable[entry.first]; });
 }
@@ -148,7 +172,7 @@ void Evaluator::forget_unreachable(const Values& also) {
 Values Evaluator::worth_holding(const plan::Subgraph& subgraph) {
   const plan::Graph& graph = trace_.graph();
   Values values;
-  graph.walk(values_of(storages_.live()), [&](plan::ValueId id) {
+  graph.walk(live(), [&](plan::ValueId id) {
     const plan::Value& value = graph.value(id);
     const bool holds = subgraph.needs(id) && !value.is_known && !value.batch[0] &&
                        !subgraph.split(id) && graph.buffer(id) == id &&
@@ -193,9 +217,15 @@ Evaluation Evaluator::prepare(Values roots, std::span<const plan::NodeId> effect
   }
   plan::Subgraph subgraph(trace_.graph(), roots, effects);
   const plan::Limits limits{account_.room(), options_.micro_batch.value_or(INT64_MAX),
-                            options_.spill.has_value(), device_code(account_.device())};
+                            options_.spill.has_value(), device_code(account_.device()),
+                            is_spread(roots, effects) ? peers_->spread() : plan::Spread{}};
   auto plan = plan::cached_plan(subgraph, roots, limits);
   return {std::move(roots), std::move(subgraph), limits, std::move(plan)};
+}
+
+bool Evaluator::fits(const Evaluation& evaluation) {
+  return evaluation.limits.spread ? peers_->all_agree(evaluation.plan->fits)
+                                  : evaluation.plan->fits;
 }
 
 run::Spill* Evaluator::spill() {
@@ -209,20 +239,38 @@ run::Bindings Evaluator::bind(const plan::Subgraph& subgraph) {
   const KernelScope scope;
   run::Bindings bindings;
   record::Inputs::Checked checked;
-  for (const plan::ValueId id : subgraph.leaves()) {
+  for (const plan::ValueId leaf : subgraph.leaves()) {
+    const bool is_own_rows = peers_ != nullptr && peers_->own_rows().contains(leaf);
+    const plan::ValueId id = is_own_rows ? peers_->own_rows().at(leaf) : leaf;
     const TensorType type = trace_.type(id);
     if (const auto held = held_.find(id); held != held_.end()) {
       bindings.leaves.push_back(held->second);
     } else if (type.geometry.numel() == 0) {
       bindings.leaves.push_back({allocate(type.geometry, type.element), nullptr});
     } else {
-      bindings.leaves.push_back({trace_.inputs().fetch(id, type, checked), nullptr});
+      bindings.leaves.push_back({trace_.inputs().fetch(id, type, checked), nullptr, is_own_rows});
     }
   }
   for (const plan::NodeId id : subgraph.nodes()) {
     bindings.scalars.push_back(trace_.scalars(id));
   }
   return bindings;
+}
+
+std::vector<at::Tensor> Evaluator::execute(const Evaluation& evaluation,
+                                           const run::Bindings& bindings) {
+  const plan::Plan& plan = *evaluation.plan;
+  const auto with = [&](run::Courier* courier) {
+    return run::execute(plan, bindings,
+                        {account_.memory(), plan.spilled_bytes > 0 ? spill() : nullptr,
+                         [&] { frontend_.poll(); }, courier});
+  };
+  if (evaluation.limits.spread) {
+    return peers_->run(plan, account_.device(), with);
+  }
+  std::vector<at::Tensor> data;
+  frontend_.run_unlocked([&] { data = with(nullptr); });
+  return data;
 }
 
 // Kernel workspace is an estimate. If the allocator refuses, the run has changed nothing, and is
@@ -233,6 +281,9 @@ std::vector<at::Tensor> Evaluator::run(Evaluation& evaluation, const std::string
     throw reporter_.does_not_fit(evaluation);
   }
   const run::Bindings bindings = bind(evaluation.subgraph);
+  if (evaluation.limits.spread) {
+    peers_->compare(evaluation, bindings);
+  }
   const int64_t spent = account_.spent();
   const int64_t room = account_.budget() - spent;
   while (true) {
@@ -240,11 +291,7 @@ std::vector<at::Tensor> Evaluator::run(Evaluation& evaluation, const std::string
     std::exception_ptr out_of_memory;
     try {
       if (!needed) {
-        const run::Resources resources{account_.memory(),
-                                       evaluation.plan->spilled_bytes > 0 ? spill() : nullptr,
-                                       [&] { frontend_.poll(); }};
-        std::vector<at::Tensor> data;
-        frontend_.run_unlocked([&] { data = run::execute(*evaluation.plan, bindings, resources); });
+        std::vector<at::Tensor> data = execute(evaluation, bindings);
         reporter_.note_evaluation(evaluation, cause, spent);
         return data;
       }

@@ -10,6 +10,8 @@
 
 namespace wholebatch {
 
+class Peers;
+
 /// Plans and runs parts of the recorded graph, and holds what reads in mid-step have computed.
 class Evaluator {
  public:
@@ -23,6 +25,9 @@ class Evaluator {
         account_(account),
         reporter_(reporter),
         frontend_(frontend) {}
+
+  /// With peers, what owes anything to the batch is computed together with them.
+  void set_peers(Peers* peers) { peers_ = peers; }
 
   /// Computes `values` in mid-step. `due` gives the values that the block's exit would compute, in
   /// case they come cheaply now.
@@ -39,6 +44,17 @@ class Evaluator {
   Outcome finish(std::vector<Values> choices, bool rehearse);
 
  private:
+  std::vector<at::Tensor> read_and_hold(const Values& values, const std::string& cause,
+                                        const std::function<Values()>& due);
+  Outcome finish_first(std::vector<Values> choices, std::span<const plan::NodeId> effects,
+                       bool rehearse);
+  std::vector<at::Tensor> read_with_peers(const Values& values, const std::string& cause,
+                                          const std::function<Values()>& due);
+  Outcome finish_with_peers(const std::vector<Values>& choices, bool rehearse);
+  bool is_spread(const Values& roots, std::span<const plan::NodeId> effects) const;
+
+  /// The values that are still referenced, by any process.
+  Values live();
   /// Drops the inputs and held values that nothing can reach any more.
   void forget_unreachable(const Values& also);
   /// The whole values of a subgraph that later evaluations would otherwise compute again.
@@ -46,8 +62,11 @@ class Evaluator {
   void spill_held(int64_t keep);
 
   Evaluation prepare(Values roots, std::span<const plan::NodeId> effects);
+  /// Whether its plan fits the budget, on every process that takes part.
+  bool fits(const Evaluation& evaluation);
   /// Throws BudgetError if it does not fit.
   std::vector<at::Tensor> run(Evaluation& evaluation, const std::string& cause);
+  std::vector<at::Tensor> execute(const Evaluation& evaluation, const run::Bindings& bindings);
   run::Bindings bind(const plan::Subgraph& subgraph);
   run::Spill* spill();
 
@@ -57,6 +76,9 @@ class Evaluator {
   Account& account_;
   Reporter& reporter_;
   Frontend& frontend_;
+  Peers* peers_ = nullptr;
+  /// What the processes together were found to reference, at their last evaluation.
+  Values wanted_;
   std::unique_ptr<run::Spill> spill_;
   std::map<plan::ValueId, run::Data> held_;
 };

@@ -47,6 +47,10 @@ std::string Report::to_table() const {
   row("graph") << format_bytes(graph_bytes) << "\n";
   row("spilled") << format_bytes(spilled_bytes) << "\n";
   row("recompute") << std::fixed << std::setprecision(2) << recompute_ratio << "\n";
+  if (collectives > 0) {
+    row("collectives") << collectives << "\n";
+    row("exchanged") << format_bytes(collective_bytes) << "\n";
+  }
 
   out << "\n  sweep     rows  micro-batch  cause";
   for (size_t i = 0; i < sweeps.size(); ++i) {
@@ -83,6 +87,7 @@ std::string Report::to_json() const {
       << R"(, "predicted_bytes": )" << predicted_bytes << R"(, "unsplit_bytes": )" << unsplit_bytes
       << R"(, "graph_bytes": )" << graph_bytes << R"(, "spilled_bytes": )" << spilled_bytes
       << R"(, "recompute_ratio": )" << recompute_ratio << R"(, "counter_draws": )" << counter_draws
+      << R"(, "collectives": )" << collectives << R"(, "collective_bytes": )" << collective_bytes
       << R"(, "whole_ops": [)";
   for (const char* comma = ""; const WholeOp& op : whole_ops) {
     out << comma << R"({"name": )" << json_string(op.name) << R"(, "where": )"

@@ -163,6 +163,7 @@ class Assembler {
   void add_sweep(int32_t index) {
     const Draft& draft = drafts_[index];
     const Sweep& sweep = draft.sweep;
+    const Share own = limits_.spread.own(sweep.rows);
     plan_.steps.push_back({Action::Sweep, index, {}});
     for (const SlotId id : draft.fills) {
       if (program_.ops[program_.slots[id].op].kind == Op::Kind::Total) {
@@ -175,24 +176,32 @@ class Assembler {
       if (step.action == Action::Keep) {
         resize(step.id, program_.slots[step.id].bytes);
       } else if (step.action == Action::Spill) {
-        plan_.spilled_bytes += program_.slots[step.id].type().geometry.bytes();
+        plan_.spilled_bytes +=
+            program_.slots[step.id].type().geometry.bytes() / sweep.rows * own.count;
       }
     }
-    const int64_t micro_batch = choose_micro_batch(draft);
+    static const Round kNoRound;
+    const Round& round = schedule_.rounds.empty() ? kNoRound : schedule_.rounds[index];
+    const auto packets = static_cast<double>(round.packet_workspace);
+    note_peak(packets, packets, sweep.cause);
+    live_ += round.bucket_workspace;
+    const int64_t micro_batch = own.count > 0 ? choose_micro_batch(draft, own.count) : 0;
     for (size_t i = 0; i < sweep.steps.size(); ++i) {
       const Step& step = sweep.steps[i];
       const bool is_op = step.action == Action::Run || step.action == Action::Reduce;
-      note_peak(draft.footprints[i].at(1), draft.footprints[i].at(micro_batch),
-                is_op ? step.id : program_.slots[step.id].op);
+      note_peak(draft.footprints[i].at(std::min<int64_t>(1, own.count)),
+                draft.footprints[i].at(micro_batch), is_op ? step.id : program_.slots[step.id].op);
     }
-    const int64_t pieces = (sweep.rows + micro_batch - 1) / micro_batch;
+    live_ -= round.bucket_workspace;
+    // Costs are those of the global batch, as if all processes chose as this one does.
+    const int64_t pieces =
+        own.count > 0 ? (own.count + micro_batch - 1) / micro_batch * sweep.rows / own.count : 0;
     plan_.work += draft.work;
     plan_.cost += draft.traffic + static_cast<double>(pieces) * draft.overhead;
-    plan_.sweeps.push_back({sweep.rows, micro_batch, sweep.cause, {}});
+    plan_.sweeps.push_back({sweep.rows, micro_batch, sweep.cause, {}, own});
   }
 
-  int64_t choose_micro_batch(const Draft& draft) const {
-    const int64_t rows = draft.sweep.rows;
+  int64_t choose_micro_batch(const Draft& draft, int64_t rows) const {
     auto most = static_cast<double>(rows);
     for (const Footprint footprint : draft.footprints) {
       const double room = static_cast<double>(limits_.bytes - live_) - footprint.fixed;

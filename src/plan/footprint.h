@@ -20,7 +20,7 @@ struct Footprint {
 
 /// `bytes` is the size for the full batch.
 Footprint footprint(int64_t bytes, Layout layout);
-inline Footprint footprint(const Slot& slot) { return footprint(slot.bytes, slot.split); }
+inline Footprint footprint(const Slot& slot) { return footprint(slot.bytes, slot.own_layout()); }
 
 /// What an op takes on top of its inputs: results, sliced copies and kernel workspace.
 /// `reusable` are its inputs that die with it and that own their memory.

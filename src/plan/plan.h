@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/program.h"
+#include "plan/spread.h"
 
 namespace wholebatch::plan {
 
@@ -34,6 +34,8 @@ struct Sweep {
   OpId cause = kNone;
   /// What is done for each micro-batch.
   std::vector<Step> steps;
+  /// The rows that this process sweeps.
+  Share own;
 };
 
 /// A sweep, or the whole ops between two.
@@ -51,6 +53,7 @@ struct Limits {
   int64_t micro_batch = INT64_MAX;
   bool may_spill = false;
   int device = 0;
+  Spread spread;
 };
 
 struct Plan {
@@ -58,6 +61,8 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<Sweep> sweeps;
   std::vector<Phase> phases;
+  /// For each sweep, if the batch is spread over processes.
+  std::vector<Round> rounds;
 
   /// Whether it stays inside its limits. If not, only `least_bytes` and `hungriest` are set.
   bool fits = false;

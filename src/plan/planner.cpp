@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "plan/assemble.h"
+#include "plan/rounds.h"
 
 namespace wholebatch::plan {
 namespace {
@@ -26,7 +27,8 @@ class Search {
       : limits_(limits),
         program_(std::make_shared<Program>(make_program(subgraph, roots, limits.device, split))),
         costs_(op_costs(*program_)),
-        schedule_(make_schedule(*program_, costs_)) {}
+        schedule_(limits.spread ? make_spread_schedule(*program_, costs_, limits.spread)
+                                : make_schedule(*program_, costs_)) {}
 
   Plan run() && {
     const Retainer retainer(*program_, schedule_, costs_);
@@ -34,6 +36,7 @@ class Search {
       climb_down(retainer);
     }
     consider({});
+    best_.value().rounds = std::move(schedule_.rounds);
     return std::move(best_).value();
   }
 
@@ -75,7 +78,7 @@ class Search {
   }
 
   Limits limits_;
-  std::shared_ptr<const Program> program_;
+  std::shared_ptr<Program> program_;
   std::vector<OpCost> costs_;
   Schedule schedule_;
   std::optional<Plan> best_;
@@ -91,7 +94,13 @@ Key key_of(const Subgraph& subgraph, std::span<const ValueId> roots, const Limit
           limits.may_spill ? 1 : 0,
           limits.device,
           std::ssize(subgraph.leaves()),
-          std::ssize(subgraph.nodes())};
+          std::ssize(subgraph.nodes()),
+          limits.spread.rank,
+          limits.spread.size,
+          std::ssize(limits.spread.bounds)};
+  for (const auto& [rows, bounds] : limits.spread.bounds) {
+    key.insert(key.end(), bounds.begin(), bounds.end());
+  }
   std::vector<int32_t> number(graph.value_count(), kNone);
   int32_t next = 0;
   for (const ValueId leaf : subgraph.leaves()) {
@@ -124,10 +133,11 @@ Key key_of(const Subgraph& subgraph, std::span<const ValueId> roots, const Limit
 Plan make_plan(const Subgraph& subgraph, std::span<const ValueId> roots, const Limits& limits) {
   Limits resident = limits;
   resident.may_spill = false;
+  resident.spread = {};
   Plan unsplit = Search(subgraph, roots, resident, false).run();
   unsplit.unsplit_bytes = unsplit.peak_bytes;
   const int64_t rows = subgraph.most_rows();
-  const bool may_run_whole = rows <= limits.micro_batch;
+  const bool may_run_whole = !limits.spread && rows <= limits.micro_batch;
   if (may_run_whole && unsplit.fits) {
     return unsplit;
   }

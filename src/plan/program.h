@@ -50,9 +50,11 @@ struct Slot {
   /// Its type is `signature->results[result]`.
   const Signature* signature = nullptr;
   int32_t result = 0;
-  /// Its size on the computing device, for the full batch. Zero for views and resident leaves.
+  /// Its size on the computing device, for all its rows. Zero for views and resident leaves.
   int64_t bytes = 0;
   Layout split;
+  /// The rows of a split slot that other processes have. See Note [Spread].
+  int32_t absent_rows = 0;
   /// The slot whose memory it shows: the base of a view, or else itself.
   SlotId buffer = kNone;
   /// For a partial result or a Term, the total that it is combined into.
@@ -65,6 +67,8 @@ struct Slot {
   std::vector<OpId> readers;
 
   const Signature::Result& type() const { return signature->results[result]; }
+  /// Where the batch lies in a tensor of this process's rows.
+  Layout own_layout() const { return {split.dim, split.rows - absent_rows, split.inner}; }
 };
 
 struct Program {

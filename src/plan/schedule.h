@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "plan/cost.h"
-#include "plan/program.h"
+#include "plan/spread.h"
 
 namespace wholebatch::plan {
 
@@ -23,6 +23,8 @@ struct Schedule {
 
   std::vector<Group> sweeps;  ///< In the order in which they run.
   std::vector<Stage> stages;
+  /// For each sweep, if the batch is spread over processes.
+  std::vector<Round> rounds;
 };
 
 /// Puts each barrier into a sweep that computes its operands anyway, where there is one.

@@ -99,7 +99,8 @@ void Recorder::protect_target(const at::Tensor& target, bool may_resize) {
 
 void Recorder::run_at_once(Pending& pending) {
   const OperatorInfo& info = pending.info;
-  const bool is_whole_by_choice = random_ == Random::Torch && info.draws(pending.call());
+  const bool draws = info.draws(pending.call());
+  const bool is_whole_by_choice = random_ == Random::Torch && draws;
   const Lineage lineage = lineage_of(pending);
   Stack stack = real_arguments(pending);
   std::vector<at::Tensor> results;
@@ -117,6 +118,9 @@ void Recorder::run_at_once(Pending& pending) {
         result.storage().use_count() == 1) {
       storages_.track(result).birth = Tracked::Birth::Inside;
     }
+  }
+  if (draws && lineage.descends) {
+    runner_.drew_at_once(results);
   }
   // Splitting resumes from here.
   for (const at::Tensor& result : results) {

@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "aten/internals.h"
+#include "record/fusions.h"
 #include "wholebatch/errors.h"
 
 namespace wholebatch::record {
@@ -242,7 +243,8 @@ void Recorder::record(Pending& pending, const Kernel& kernel) {
   const plan::Graph& graph = trace_.graph();
   const bool is_same = kernel.method == Kernel::Method::Copy && kernel.operands.back().reusable &&
                        graph.producer(operands.back()).kind == Kernel::Kind::Compute;
-  ValueId value = is_same ? operands.back() : trace_.add(kernel, operands, scalars);
+  const auto shortcut = is_same ? operands.back() : add_fused(trace_, kernel, operands);
+  ValueId value = shortcut ? *shortcut : trace_.add(kernel, operands, scalars);
   const bool is_split = !kernel.results.empty() && graph.node(graph.value(value).node).cut;
 
   c10::SmallVector<at::Tensor, 4> results;
@@ -291,17 +293,22 @@ void Recorder::split(const at::Tensor& tensor, int64_t dim) {
           ? plan::Layout{static_cast<int32_t>(dim), static_cast<int32_t>(rows), 1}
           : plan::Layout{};
   settle_twins(tensor, "split");
+  if (!storages_.is_pending(tensor) || !storages_.mark_pending(tensor, batch)) {
+    prepare_split(tensor).marks.add(geometry_of(tensor), batch);
+  }
+}
+
+Tracked& Recorder::prepare_split(const at::Tensor& tensor) {
+  settle_twins(tensor, "split");
   if (!storages_.is_pending(tensor)) {
     check_unlocked(*tensor.storage().unsafeGetStorageImpl());
-  } else if (storages_.mark_pending(tensor, batch)) {
-    return;
   }
   Tracked& tracked = storages_.track(tensor);
   settle(tracked, "split");
-  tracked.marks.add(geometry_of(tensor), batch);
   if (const auto source = tracked.source.lock()) {
     source->checksums.clear();  // A loader may have refilled it.
   }
+  return tracked;
 }
 
 bool Recorder::has_batch_in(const at::Tensor& tensor, const std::vector<int64_t>& dims) {

@@ -26,6 +26,8 @@ class Runner {
   /// An operator took a split tensor whole, at once.
   virtual void ran_whole(const Site& site) = 0;
   virtual void drew_by_counter() = 0;
+  /// These were drawn at once by an operator whose operands owe something to the batch.
+  virtual void drew_at_once(std::span<const at::Tensor> results) = 0;
 };
 
 /// Decides, for each operator call, whether it runs at once or becomes a node.
@@ -43,6 +45,8 @@ class Recorder final : private rules::Tracer {
   void dispatch(const c10::OperatorHandle& op, Stack& stack);
 
   void split(const at::Tensor& tensor, int64_t dim);
+  /// Gives a tensor its data, and has it read afresh, as a new batch must be.
+  Tracked& prepare_split(const at::Tensor& tensor);
   /// Computes what is pending in a storage, and puts it there.
   void settle(Tracked& tracked, const std::string& cause);
   /// Makes the writes that wait to reach the tensor's memory through another storage.

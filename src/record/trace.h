@@ -49,6 +49,8 @@ class Trace {
   TensorType type(ValueId id) const;
   Descent descent(ValueId id) const { return descents_[id]; }
   std::span<const c10::IValue> scalars(NodeId id) const;
+  /// The key of a node that draws: one with a window. It is its first scalar.
+  c10::IValue& key(NodeId id) { return scalars_[first_scalars_[id]]; }
 
   /// Known for barriers, and for operators that lack a rule.
   Site site(NodeId id) const;

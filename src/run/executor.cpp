@@ -1,6 +1,7 @@
 #include "run/executor.h"
 
 #include "aten/internals.h"
+#include "run/courier.h"
 #include "run/invoke.h"
 #include "run/total.h"
 
@@ -16,7 +17,7 @@ using Action = Step::Action;
 // Note [Reuse]
 // Memory is overwritten only through a tensor that nothing else holds, which is checked on the
 // spot. The plan merely says when a slot lets go. So a wrong plan could cost memory, but no value.
-class Executor {
+class Executor final : private Wholes {
  public:
   Executor(const plan::Plan& plan, const Bindings& bindings, const Resources& resources)
       : plan_(plan),
@@ -60,6 +61,10 @@ class Executor {
   };
 
   bool in_sweep() const { return rows_.count > 0; }
+  /// The current micro-batch, counted from this process's first row.
+  Rows own_rows() const { return {rows_.begin - own_.begin, rows_.count}; }
+
+  Total& total(SlotId id) override { return states_[id].total; }
 
   TensorType type(SlotId id) const {
     return as_kernel(*program_.slots[id].signature).result_type(program_.slots[id].result);
@@ -101,25 +106,35 @@ class Executor {
   }
 
   void run_sweep(const plan::Sweep& sweep) {
-    for (int64_t begin = 0; begin < sweep.rows; begin += sweep.micro_batch) {
-      rows_ = {begin, std::min(sweep.micro_batch, sweep.rows - begin)};
+    Courier* const courier = resources_.courier;
+    own_ = sweep.own;
+    for (int64_t begin = own_.begin; begin < own_.end(); begin += sweep.micro_batch) {
+      rows_ = {begin, std::min(sweep.micro_batch, own_.end() - begin)};
+      const bool sends = courier != nullptr && begin + rows_.count == own_.end();
       for (const Step& step : sweep.steps) {
         run_step(step);
         let_go(step);
+        if (sends && step.action == Action::Reduce) {
+          courier->note_reduced(step.id, *this);
+        }
       }
     }
     rows_ = {};
+    own_ = {};
+    if (courier != nullptr) {
+      courier->finish_round(*this);
+    }
   }
 
   void run_step(const Step& step) {
     resources_.poll();
     switch (step.action) {
       case Action::Keep:
-        collect(step.id, step.id);
+        keep(step.id);
         break;
       case Action::Load:
         states_[step.id].piece =
-            take_dense_rows(whole(step.id), program_.slots[step.id].split, rows_);
+            take_dense_rows(whole(step.id), program_.slots[step.id].own_layout(), own_rows());
         break;
       case Action::Spill:
         spill(step.id);
@@ -130,29 +145,38 @@ class Executor {
       default:
         run_op(step);
     }
-    if (rows_.begin == 0) {  // Later micro-batches repeat the first.
+    if (own_rows().begin == 0) {  // Later micro-batches repeat the first.
       resources_.memory.check();
     }
   }
 
-  /// Copies the micro-batch of one slot into its place in another's whole tensor.
-  void collect(SlotId from, SlotId into) {
-    at::Tensor& target = states_[into].whole.tensor;
+  /// The tensor that a slot's micro-batches are copied into. A split slot's has only our rows.
+  const at::Tensor& gathered(SlotId id) override {
+    at::Tensor& target = states_[id].whole.tensor;
     if (!target.defined()) {
-      const TensorType dense = type(into).densified();
-      target = allocate(dense.geometry, dense.element);
+      const plan::Layout split = program_.slots[id].split;
+      const TensorType dense = type(id).densified();
+      target =
+          allocate(split ? dense.geometry.piece(split, own_.count) : dense.geometry, dense.element);
     }
-    put_rows(target, program_.slots[from].split, rows_, piece(from));
+    return target;
+  }
+
+  void keep(SlotId id) {
+    put_rows(gathered(id), program_.slots[id].own_layout(), own_rows(), piece(id));
   }
 
   void spill(SlotId id) {
+    const Slot& slot = program_.slots[id];
     Data& data = states_[id].whole;
     const bool is_new = !data.blob;
     if (is_new) {
-      data.blob = resources_.spill->reserve(program_.slots[id].type().geometry.bytes());
+      const int64_t bytes = slot.type().geometry.bytes();
+      data.blob =
+          resources_.spill->reserve(slot.split ? bytes / slot.split.rows * own_.count : bytes);
     }
     if (in_sweep()) {
-      write_rows(*data.blob, program_.slots[id].split, rows_, piece(id));
+      write_rows(*data.blob, slot.own_layout(), own_rows(), piece(id));
       return;
     }
     if (is_new) {
@@ -165,7 +189,7 @@ class Executor {
     State& state = states_[id];
     if (in_sweep()) {
       state.piece = allocate(geometry(id), element(id));
-      read_rows(*state.whole.blob, program_.slots[id].split, rows_, state.piece);
+      read_rows(*state.whole.blob, program_.slots[id].own_layout(), own_rows(), state.piece);
     } else {
       const TensorType dense = type(id).densified();
       state.whole.tensor = allocate(dense.geometry, dense.element);
@@ -177,11 +201,15 @@ class Executor {
     const Op& op = program_.ops[step.id];
     const SlotId result = op.first_result;
     if (op.kind == Op::Kind::Gather) {
-      collect(op.operands[0], result);
+      const SlotId source = op.operands[0];
+      put_rows(gathered(result), program_.slots[source].split, rows_, piece(source));
     } else if (op.kind == Op::Kind::Term) {
       at::Tensor term = whole(op.operands[0]);
       let_go(step);
-      total_of(result).add(std::move(term), type(result), plan::Combiner::Sum);
+      if (resources_.courier == nullptr ||
+          resources_.courier->adds_terms_to(program_.slots[result].total)) {
+        total_of(result).add(std::move(term), type(result), plan::Combiner::Sum);
+      }
     } else if (op.kind == Op::Kind::Total) {
       states_[result].whole.tensor = std::move(states_[result].total).finish(type(result));
     } else {
@@ -205,6 +233,10 @@ class Executor {
       return piece(id);
     }
     const plan::Layout layout = op.signature->rule.operand_layout(index, op.cut);
+    if (states_[id].whole.is_own_rows) {
+      TORCH_INTERNAL_ASSERT(layout, "wholebatch: one process's rows were taken for all");
+      return take_rows(whole(id), {layout.dim, static_cast<int32_t>(own_.count), 1}, own_rows());
+    }
     return layout ? take_rows(whole(id), layout, rows_) : whole(id);
   }
 
@@ -247,6 +279,8 @@ class Executor {
   std::vector<State> states_;
   /// The current micro-batch. Empty between sweeps.
   Rows rows_;
+  /// This process's rows of the current sweep.
+  plan::Share own_;
 };
 
 }  // namespace

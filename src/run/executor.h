@@ -11,10 +11,14 @@
 
 namespace wholebatch::run {
 
+class Courier;
+
 /// The data of a whole value: in memory, on disk, or both.
 struct Data {
   at::Tensor tensor;
   std::shared_ptr<Blob> blob;
+  /// It stands for a global batch, of which `tensor` has this process's rows.
+  bool is_own_rows = false;
 };
 
 /// What a plan leaves open.
@@ -30,6 +34,8 @@ struct Resources {
   Spill* spill;
   /// Called often. It throws to stop the run.
   std::function<void()> poll;
+  /// Null unless the batch is spread over processes.
+  Courier* courier = nullptr;
 };
 
 /// Computes a plan's roots. It changes no leaf, so a run that fails can be repeated.

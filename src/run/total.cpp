@@ -7,7 +7,6 @@
 #include "kernels/ops.h"
 
 namespace wholebatch::run {
-namespace {
 
 using plan::Combiner;
 
@@ -37,7 +36,13 @@ void combine(at::Tensor total, const at::Tensor& term, Combiner combiner) {
   TORCH_INTERNAL_ASSERT(false, "wholebatch: a partial result has no combiner");
 }
 
-}  // namespace
+TensorType Total::accumulator_type(TensorType type, Combiner combiner) {
+  if (combiner == Combiner::Sum && c10::isReducedFloatingType(type.element.dtype)) {
+    type.element.dtype = at::kFloat;
+    type.geometry.itemsize = sizeof(float);
+  }
+  return type;
+}
 
 at::Tensor Total::shaped(const plan::Geometry& like) const {
   plan::Geometry geometry = like;
@@ -50,11 +55,7 @@ void Total::add(at::Tensor term, const TensorType& like, Combiner combiner) {
     combine(shaped(like.geometry), term, combiner);
     return;
   }
-  TensorType type = like;
-  if (combiner == Combiner::Sum && c10::isReducedFloatingType(type.element.dtype)) {
-    type.element.dtype = at::kFloat;
-    type.geometry.itemsize = sizeof(float);
-  }
+  const TensorType type = accumulator_type(like, combiner);
   const bool adopts = is_sole_owner(term) && conforms(term, type.geometry, type.element);
   accumulator_ = adopts ? std::move(term) : allocate(type.geometry, type.element).copy_(term);
 }

@@ -5,6 +5,9 @@
 
 namespace wholebatch::run {
 
+/// Makes `total` the combination of itself and `term`.
+void combine(at::Tensor total, const at::Tensor& term, plan::Combiner combiner);
+
 /// A result that is being combined from partial ones. See Note [Totals].
 ///
 /// Terms may show the elements in different shapes, but all are dense and agree in memory order.
@@ -17,6 +20,12 @@ class Total {
   at::Tensor view(const TensorType& like) const;
 
   at::Tensor finish(const TensorType& type) &&;
+
+  /// What a result of this type is held in until it is finished.
+  static TensorType accumulator_type(TensorType type, plan::Combiner combiner);
+  /// Hands the accumulator over, undefined if there is no term yet, and takes a dense one back.
+  at::Tensor release() { return std::move(accumulator_); }
+  void restore(at::Tensor accumulator) { accumulator_ = std::move(accumulator); }
 
  private:
   at::Tensor shaped(const plan::Geometry& like) const;

@@ -112,9 +112,11 @@ void for_each_in_scope(at::TensorList tensors, const Use& use) {
   }
 }
 
-void split_together(at::TensorList tensors, int64_t dim) {
+std::vector<at::Tensor> split_together(std::vector<at::Tensor> tensors, int64_t dim) {
   std::optional<int64_t> rows;
-  for_each_in_scope(tensors, [&](Block& block, const at::Tensor& tensor) {
+  std::vector<Batched> members;
+  std::vector<size_t> places;
+  for_each_in_scope(tensors, [&](Block& /*block*/, const at::Tensor& tensor) {
     if (tensor.dim() == 0) {
       return;
     }
@@ -128,8 +130,17 @@ void split_together(at::TensorList tensors, int64_t dim) {
           *rows, " and ", tensor.size(dim), ". Split each batch in a call of its own."));
     }
     rows = tensor.size(dim);
-    block.split(tensor, dim);
+    places.push_back(&tensor - tensors.data());
+    members.push_back({tensor, dim, c10::str("tensor ", places.back())});
   });
+  if (!members.empty()) {
+    const auto results =
+        Session::current()->with_block([&](Block& block) { return block.split(members); });
+    for (size_t i = 0; i < places.size(); ++i) {
+      tensors[places[i]] = results[i];
+    }
+  }
+  return tensors;
 }
 
 void keep_all(at::TensorList tensors) {
@@ -196,13 +207,11 @@ Report Scope::finish() {
 }
 
 at::Tensor split(at::Tensor tensor, int64_t dim) {
-  split_together(tensor, dim);
-  return tensor;
+  return split_together({std::move(tensor)}, dim)[0];
 }
 
 std::vector<at::Tensor> split(std::vector<at::Tensor> tensors, int64_t dim) {
-  split_together(tensors, dim);
-  return tensors;
+  return split_together(std::move(tensors), dim);
 }
 
 at::Tensor keep(at::Tensor tensor) {

@@ -1,0 +1,23 @@
+"""Process groups, as users hand them over."""
+
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def checked_group(group: object, name: str) -> "ProcessGroup":
+    """`name` is the argument's, for the error."""
+    if dist.is_available() and isinstance(group, dist.ProcessGroup):
+        return group
+    if dist.is_available() and type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(
+            f"wholebatch: this process is no member of the group given as {name}. Make the call "
+            "only on the ranks that were passed to new_group."
+        )
+    raise TypeError(
+        f"wholebatch: {name} must be a process group, such as torch.distributed.group.WORLD or a "
+        f"device mesh's get_group(), but it is {group!r}."
+    )
