@@ -102,6 +102,18 @@ def test_metrics_may_collect_more_than_a_block_keeps_unasked():
     assert_same_run(Collector, run, memory="2MiB", micro_batch=32)
 
 
+def test_double_precision_holds_although_only_the_step_has_it_as_default():
+    class Promoting(Classifier):
+        def training_step(self, batch, _index):
+            x, y = batch
+            ramp = torch.linspace(0, 1, len(x) * 5000).view(len(x), -1) * x[:, :1]
+            return (self.network(x)[:, 0] * ramp.mean(1) * (y / 3 + y.exp() + (y > 0) * 0.1)).mean()
+
+    torch.set_default_dtype(torch.float32)
+    assert_same_run(Promoting)
+    assert torch.get_default_dtype() == torch.float32
+
+
 def test_an_optimizer_may_call_the_closure_many_times():
     class Quasi(Classifier):
         def configure_optimizers(self):

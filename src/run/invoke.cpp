@@ -3,7 +3,9 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/arange.h>
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 
+#include "rules/call.h"
 #include "rules/tally.h"
 
 namespace wholebatch::run {
@@ -137,6 +139,35 @@ const at::Tensor* reusable_operand(const Invocation& call) {
   return nullptr;
 }
 
+/// The default dtype when the call was recorded, if it decided the result's and is another now.
+/// It does for a factory with no dtype, and for arithmetic that takes integers to floating point.
+std::optional<at::ScalarType> former_default_dtype(const Kernel& kernel) {
+  const auto is_integral = [](const TensorType& type) {
+    return at::isIntegralType(type.element.dtype, /*includeBool=*/true);
+  };
+  if (kernel.elements.empty() || !kernel.op ||
+      !std::ranges::all_of(kernel.operand_types, is_integral)) {
+    return std::nullopt;
+  }
+  const at::ScalarType dtype = c10::toRealValueType(kernel.elements[0].dtype);
+  if (!at::isFloatingType(dtype) || dtype == c10::get_default_dtype_as_scalartype() ||
+      rules::Call(*kernel.op, kernel.arguments).has("dtype")) {
+    return std::nullopt;
+  }
+  return dtype;
+}
+
+void call_as_recorded(const Kernel& kernel, const c10::OperatorHandle& op, Stack& stack) {
+  if (const auto dtype = former_default_dtype(kernel)) {
+    const auto restore = c10::make_scope_exit(
+        [present = c10::get_default_dtype()] { c10::set_default_dtype(present); });
+    c10::set_default_dtype(c10::scalarTypeToTypeMeta(*dtype));
+    op.callBoxed(stack);
+  } else {
+    op.callBoxed(stack);
+  }
+}
+
 Tensors call_operator(Invocation& call) {
   const Kernel& kernel = call.kernel;
   prepare_operands(call);
@@ -149,7 +180,7 @@ Tensors call_operator(Invocation& call) {
   const auto& op =
       reused == nullptr ? kernel.op : (kernel.op_into ? kernel.op_into : kernel.op_in_place);
   TORCH_INTERNAL_ASSERT(op.has_value());
-  op->callBoxed(stack);
+  call_as_recorded(kernel, *op, stack);
 
   Tensors results;
   for (const int32_t operand : kernel.written) {
