@@ -5,7 +5,8 @@
     python examples/fashion_mnist.py --batch-size 256 --micro-batch 32
 
 The folder has the data set's four .gz files, as Debian's dataset-fashion-mnist installs them.
-Without one, Keras downloads them. KERAS_BACKEND=jax runs it on JAX.
+Without one, Keras downloads them. KERAS_BACKEND=jax runs it on JAX, where --float64 also needs
+JAX_ENABLE_X64=1.
 """
 
 import argparse

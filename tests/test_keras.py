@@ -19,57 +19,26 @@ import wholebatch as wb
 
 os.environ["KERAS_BACKEND"] = "torch"
 keras = pytest.importorskip("keras")
-layers, ops = keras.layers, keras.ops
+from keras import layers, ops  # noqa: E402
 
-ROWS, MIB = 44, 1 << 20
-generator = np.random.default_rng(0)
-X, Y = generator.normal(size=(ROWS, 6)), generator.integers(3, size=ROWS)
-WEIGHTS = generator.uniform(size=ROWS)
-TOKENS = generator.integers(1, 9, size=(ROWS, 5)) * (np.arange(5) <= Y[:, None] + 1)
-LOSS = "sparse_categorical_crossentropy"
+from keras_runs import (  # noqa: E402
+    LOSS,
+    ROWS,
+    TOKENS,
+    WEIGHTS,
+    X,
+    Y,
+    assert_close,
+    assert_same_run,
+    classifier,
+    fit,
+    state,
+    use_float64,
+)
 
-
-@pytest.fixture(autouse=True)
-def keras_in_float64():
-    keras.config.set_x64_mode("explicit_x64")
-    keras.config.set_floatx("float64")
-    keras.config.set_dtype_policy("float64")
-
-
-def classifier(*hidden, optimizer=None, **options):
-    head = layers.Dense(3, "softmax")
-    model = keras.Sequential([keras.Input((6,)), layers.Dense(8, "tanh"), *hidden, head])
-    model.compile(optimizer or keras.optimizers.SGD(0.1), LOSS, **options)
-    return model
-
-
-def fit(model, x=X, y=Y, **options):
-    return model.fit(x, y, batch_size=16, epochs=2, verbose=0, **options).history
-
-
-def assert_close(actual, expected, tolerance=1e-10):
-    keras.tree.assert_same_structure(actual, expected)
-    for found, wanted in zip(*map(keras.tree.flatten, (actual, expected)), strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance)
-
-
-def state(model):
-    optimizer = getattr(model, "optimizer", None)
-    return [v.numpy() for v in model.variables + (optimizer.variables if optimizer else [])]
-
-
-def assert_same_run(build, run=fit, tolerance=1e-10, **options):
-    """Runs a new model with and without the adapter, and returns the wrapped one."""
-    outcomes = []
-    for is_wrapped in (False, True):
-        keras.utils.set_random_seed(0)
-        model = build()
-        if is_wrapped:
-            assert wb.keras.wrap(model, **{"micro_batch": 5, "strict": True} | options) is model
-        outcomes.append((run(model), state(model)))
-    assert_close(*reversed(outcomes), tolerance)
-    assert all(sweep.micro_batch < sweep.rows for sweep in model.report.sweeps)
-    return model
+MIB = 1 << 20
+generator = np.random.default_rng(1)
+use_float64()
 
 
 @pytest.mark.parametrize(("batch", "micro_batch"), [(32, 32), (32, 8), (32, 1), (256, 32)])
@@ -174,7 +143,7 @@ def test_metrics_with_thresholds_add_no_sweep():
         metrics = [
             keras.metrics.AUC(name="auc"),
             keras.metrics.Precision(name="precision"),
-            keras.metrics.F1Score(threshold=0.5),
+            keras.metrics.RecallAtPrecision(0.5, name="recall"),
         ]
         model.compile("sgd", "binary_crossentropy", metrics=metrics)
         return model
@@ -329,6 +298,16 @@ def test_the_default_back_end_is_refused_where_tensorflow_is_missing():
     environment = os.environ | {"KERAS_BACKEND": "tensorflow"}
     run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
     assert b"Set KERAS_BACKEND=torch" in run.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_on_the_jax_back_end(marks):
+    pytest.importorskip("jaxlib")
+    tests = Path(__file__).with_name("keras_on_jax.py")
+    command = [sys.executable, "-m", "pytest", "--noconftest", "-n0", "-m", marks, tests]
+    environment = os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
 
 
 @pytest.fixture
