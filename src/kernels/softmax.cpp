@@ -19,9 +19,10 @@ using at::Tensor;
 template <class T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
-/// e^x within two units in the last place, in a form that compilers vectorise. It is zero where
-/// the true value is subnormal, and infinite from half the largest number on.
-template <class T>
+/// e^x within two units in the last place, in a form that compilers vectorise. Its range is the
+/// normal numbers times 2^-kLowering, less the highest power of two. Beyond, it is zero or
+/// infinite.
+template <class T, int kLowering = 0>
 [[gnu::always_inline]] inline T exponential(T x) {
   using Limits = std::numeric_limits<T>;
   using Bits = std::conditional_t<std::is_same_v<T, float>, uint32_t, uint64_t>;
@@ -32,7 +33,8 @@ template <class T>
   constexpr T kLn2High = 0x1.63p-1;
   constexpr auto kLn2Low = static_cast<T>(-2.121944400546905827679e-4);
   // Adding this rounds to an integer, and leaves the exponent field of its power in the low bits.
-  constexpr auto kRounder = static_cast<T>((Bits{3} << (kMantissa - 1)) + Limits::max_exponent - 1);
+  constexpr auto kRounder =
+      static_cast<T>((Bits{3} << (kMantissa - 1)) + Limits::max_exponent - 1 + kLowering);
 
   const T shifted = x * std::numbers::log2e_v<T> + kRounder;
   const T twos = shifted - kRounder;
@@ -49,9 +51,10 @@ template <class T>
   for (int i = kDegree - 1; i >= 0; --i) {
     series = series * rest + kTaylor[i];
   }
-  const T value = series * std::bit_cast<T>(std::bit_cast<Bits>(shifted) << kMantissa);
-  const T bounded = x > (Limits::max_exponent - 1) * kLn2 ? kInfinity<T> : value;
-  return x < (Limits::min_exponent - 1) * kLn2 ? T{0} : bounded;
+  const T power = std::bit_cast<T>(std::bit_cast<Bits>(shifted) << kMantissa);
+  const T value = series * power * (T{1} / (uint64_t{1} << kLowering));
+  const T bounded = x > (Limits::max_exponent - 1 - kLowering) * kLn2 ? kInfinity<T> : value;
+  return x < (Limits::min_exponent - 1 - kLowering) * kLn2 ? T{0} : bounded;
 }
 
 /// Combines `term(i)` for all i below `count`, in several independent chains.
@@ -123,7 +126,8 @@ WHOLEBATCH_VECTORISED void softmax_rows(T* out, const T* in, int64_t rows, int64
   }
 #pragma omp simd
   for (int64_t i = 0; i < rows * width; ++i) {
-    out[i] = exponential(out[i]);
+    // A subnormal probability must not become zero, since its logarithm is finite.
+    out[i] = exponential<T, std::numeric_limits<T>::digits + 1>(out[i]);
   }
   for (T* row = out; row < out + rows * width; row += width) {
     const T total = sum<T>(width, [&](int64_t i) { return row[i]; });
