@@ -8,10 +8,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # A compiler that includes PyTorch's headers takes over a gigabyte.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
 
-SANITIZED_TESTS ?= tests/test_random_programs.py
+SANITIZED_TESTS ?= tests/test_random_programs.py tests/test_kernels.py
 CXX_FILES := $(shell find include src python/csrc tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-cpp test-long test-install check-rules sanitize lint format clean
+.PHONY: build demo test test-cpp test-long test-install check-rules bench sanitize lint format clean
 .DEFAULT_GOAL := test
 
 build: .venv/built
@@ -21,7 +21,7 @@ demo: build
 	$(BIN)/python -m wholebatch.demo $(if $(TEXT),"$(TEXT)")
 
 test: test-cpp .venv/test-tools
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 # The LibTorch tests and the example are a project of their own, which finds an installed package.
 test-cpp: build
@@ -42,6 +42,10 @@ test-install: build .venv/test-tools
 
 check-rules: build .venv/test-tools
 	$(BIN)/python tools/check_rules.py
+
+bench: build .venv/test-tools
+	$(BIN)/python benchmarks/peers.py --plot build/peers.png
+	$(BIN)/python benchmarks/overhead.py
 
 # Python itself is not instrumented, so the runtime is preloaded. -S hides the ordinary build.
 sanitize: .venv/test-tools
