@@ -98,12 +98,21 @@ class Maml(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.5)
 
 
+def next_token_loss(logits, labels, num_items_in_batch=None, **_):
+    """The loss of transformers, less its cast to float32, whose rounding could hide a fault."""
+    targets = labels[:, 1:].flatten()
+    total = F.cross_entropy(logits[:, :-1].flatten(0, 1), targets, reduction="sum")
+    return total / (num_items_in_batch or (targets != -100).sum())
+
+
 def language_model():
     torch.manual_seed(0)
     dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     sizes = {"vocab_size": 20, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
     config = transformers.GPT2Config(**sizes, **dropout, bos_token_id=1, eos_token_id=1)
-    return transformers.GPT2LMHeadModel(config).double()
+    model = transformers.GPT2LMHeadModel(config).double()
+    model.loss_function = next_token_loss
+    return model
 
 
 def sentences(count=24):
@@ -120,7 +129,7 @@ def collate(examples, side="right"):
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
 
 
-def hf_trainer(folder, kind=transformers.Trainer, model=None, collator=collate, **options):
+def hf_trainer(folder, kind=transformers.Trainer, collator=collate, **options):
     usual = {
         "per_device_train_batch_size": 12,
         "num_train_epochs": 2,
@@ -134,7 +143,7 @@ def hf_trainer(folder, kind=transformers.Trainer, model=None, collator=collate, 
     }
     arguments = transformers.TrainingArguments(str(folder), **usual | options)
     data = {"train_dataset": sentences(), "eval_dataset": sentences(8), "data_collator": collator}
-    return kind(model or language_model(), arguments, **data)
+    return kind(language_model(), arguments, **data)
 
 
 def hf_outcome(trainer):

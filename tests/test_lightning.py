@@ -67,6 +67,27 @@ def test_logging_costs_no_sweep():
     assert not any("read" in sweep.cause for sweep in trainer.report.sweeps)
 
 
+def test_a_step_can_read_what_it_has_logged():
+    class Reading(Classifier):
+        def training_step(self, batch, index):
+            loss = super().training_step(batch, index)["loss"]
+            return loss / self.trainer.callback_metrics["loss"].item()
+
+    assert_same_run(Reading)
+
+
+def test_a_step_that_fails_logs_nothing_and_changes_nothing():
+    class Failing(Classifier):
+        def on_after_backward(self):
+            raise KeyError
+
+    module, trainer = Failing(), wb.lightning.wrap(lightning_trainer(), micro_batch=3)
+    with pytest.raises(KeyError):
+        fit(trainer, module)
+    assert not trainer.fit_loop._results
+    assert_same(snapshot(module=module), snapshot(module=Failing()), 0)
+
+
 def test_validation_test_and_prediction_are_split_too():
     def run(trainer, module):
         trainer.fit(module, rows(), rows(20))

@@ -13,7 +13,7 @@ from hosts import collate, hf_outcome, hf_trainer  # noqa: E402
 MIB = 1 << 20
 
 
-def assert_same_run(build, run=lambda trainer: trainer.train(), **options):
+def assert_same_run(build, run=lambda trainer: trainer.train(), tolerance=None, **options):
     """Runs a new trainer with and without the adapter, and returns the wrapped one."""
     outcomes = []
     for is_wrapped in (False, True):
@@ -24,7 +24,7 @@ def assert_same_run(build, run=lambda trainer: trainer.train(), **options):
         run(trainer)
         outcomes.append(hf_outcome(trainer))
     plain, wrapped = outcomes
-    assert_same(snapshot(weights=wrapped["weights"]), snapshot(weights=plain["weights"]))
+    assert_same(snapshot(weights=wrapped["weights"]), snapshot(weights=plain["weights"]), tolerance)
     assert wrapped["logs"] == [pytest.approx(entry, 1e-5) for entry in plain["logs"]]  # float32
     assert any(sweep.micro_batch < sweep.rows for sweep in trainer.report.sweeps)
     return trainer
@@ -43,6 +43,15 @@ def test_padded_sentences_give_the_full_batch_weights_and_logs(tmp_path, argumen
     trainer = assert_same_run(lambda: hf_trainer(tmp_path, **arguments))
     assert trainer.state.global_step == 4
     assert trainer.report.recompute_ratio < 1.1
+
+
+def test_the_models_own_loss_agrees_to_float32_in_which_it_is_computed(tmp_path):
+    def build():
+        trainer = hf_trainer(tmp_path)
+        trainer.model.loss_function = transformers.loss.loss_utils.ForCausalLMLoss
+        return trainer
+
+    assert_same_run(build, tolerance=1e-6)
 
 
 def test_a_subclass_may_have_a_contrastive_loss_and_an_input_with_no_batch(tmp_path):

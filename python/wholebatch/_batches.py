@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from . import _trees
 from ._budget import Memory, Tree, budget, split
@@ -19,13 +18,12 @@ def split_each(batch: Tree, in_dims: Any) -> Tree:
     """
     if isinstance(in_dims, Mapping) and isinstance(batch, Mapping):
         in_dims = {name: in_dims.get(name, 0) for name in batch}
-    parts: dict[int, Tensor] = {}
-    for leaf in _trees._batched(batch, in_dims, "batch"):
-        if leaf.tensor.layout is torch.strided and not leaf.tensor.is_nested:
-            parts[id(leaf.tensor)] = split(leaf.tensor, leaf.dim)
-    if all(key == id(part) for key, part in parts.items()):
-        return batch
-    joined: Tree = _trees.map_tensors(lambda tensor: parts.get(id(tensor), tensor), batch)
+    parts = {
+        leaf.path: split(leaf.tensor, leaf.dim)
+        for leaf in _trees.batched(batch, in_dims, "batch")
+        if leaf.tensor.layout is torch.strided and not leaf.tensor.is_nested
+    }
+    joined: Tree = _trees.replaced(batch, "batch", parts)
     return joined
 
 
@@ -65,5 +63,5 @@ class Settings:
         return self._parallel if processes > 1 else None
 
     def block(self, parallel: Parallel = None) -> budget:
-        group: Any = torch.distributed.group.WORLD if parallel == "batch" else None
+        group = torch.distributed.group.WORLD if parallel == "batch" else None
         return budget(self.memory, batch_across=group, **self.options)

@@ -54,7 +54,8 @@ def _checked_dim(path: str, tensor: Tensor, dim: Any) -> int:
     return index
 
 
-def _batched(node: Any, dim: Any, path: str) -> Iterator[Batched]:
+def batched(node: Any, dim: Any, path: str) -> Iterator[Batched]:
+    """The tensors of a tree that have a batch axis."""
     if dim is None:
         return
     if isinstance(node, Tensor):
@@ -68,14 +69,12 @@ def _batched(node: Any, dim: Any, path: str) -> Iterator[Batched]:
                 f"{list(dims)}. Give one integer, or an integer or None for each member."
             )
         for key, child in children.items():
-            yield from _batched(
-                child, dim if dims is None else dims[key], _path_to(path, node, key)
-            )
+            yield from batched(child, dim if dims is None else dims[key], _path_to(path, node, key))
 
 
 def batched_tensors(trees: Mapping[str, tuple[Any, Any]]) -> list[Batched]:
     """The tensors to split in each named (tree, dim), once they are found to form one batch."""
-    found = [leaf for name, (tree, dim) in trees.items() for leaf in _batched(tree, dim, name)]
+    found = [leaf for name, (tree, dim) in trees.items() for leaf in batched(tree, dim, name)]
     for leaf in found[1:]:
         rows, first_rows = leaf.tensor.size(leaf.dim), found[0].tensor.size(found[0].dim)
         if rows != first_rows:

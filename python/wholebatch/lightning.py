@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import _hosts
+from . import _hosts, distributed
 from ._batches import Parallel, Settings, split_each
 from ._budget import Memory, keep
 from ._hosts import Method
@@ -95,8 +95,6 @@ class _Adapter:
         """Makes the replicas equal, and leaves out the DistributedDataParallel wrapper."""
         if self.parallel is None:
             return
-        from . import distributed
-
         strategy = self.trainer.strategy
         if self.parallel == "batch" and strategy._layer_sync:  # The block's BatchNorm is global.
             strategy.model = strategy._layer_sync.revert(strategy.model)
@@ -116,7 +114,7 @@ class _Adapter:
             result = closure(*args, **kwargs)
         if self.parallel == "tasks":
             self._average_gradients(batch)
-            self._average_buffers()
+            distributed.average_buffers(self.trainer.lightning_module)
         return result
 
     def _training_step(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +129,7 @@ class _Adapter:
                 )
             result = self._call_split(step, batch, *args, **kwargs)
         if self.parallel == "tasks":
-            self._average_buffers()
+            distributed.average_buffers(self.trainer.lightning_module)
         return result
 
     def _evaluation_step(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +145,7 @@ class _Adapter:
     @contextlib.contextmanager
     def _block(self, parallel: Parallel) -> Iterator[None]:
         with (
-            _synchronised_logs(self.trainer._results, parallel),
+            _postponed_logs(self.trainer._results, parallel),
             self.settings.block(parallel) as run,
         ):
             yield
@@ -157,15 +155,8 @@ class _Adapter:
         self.trainer.report = run.report
 
     def _average_gradients(self, batch: Any) -> None:
-        from . import distributed
-
         weight = 1 if self.weight is None else self.weight(batch)
         distributed.average_gradients(self.trainer.lightning_module.parameters(), weight)
-
-    def _average_buffers(self) -> None:
-        from . import distributed
-
-        distributed.average_buffers(self.trainer.lightning_module)
 
 
 def _already_global(value: Tensor, **_: object) -> Tensor:
@@ -173,25 +164,39 @@ def _already_global(value: Tensor, **_: object) -> Tensor:
 
 
 @contextlib.contextmanager
-def _synchronised_logs(results: Any, parallel: Parallel) -> Iterator[None]:
-    """Keeps the collectives of `log(..., sync_dist=True)` out of a block, where each is a read."""
+def _postponed_logs(results: Any, parallel: Parallel) -> Iterator[None]:
+    """Logs tensors after the body, or when it asks for the metrics.
+
+    In a block each `sync_dist` would be a read, and a failure would leave tensors with no data.
+    """
     if results is None:
         yield
         return
-    log, postponed = results.log, []
+    log, metrics = results.log, results.metrics
+    postponed: list[Method] = []
 
-    def intercept(fx: str, name: str, value: object, **options: Any) -> None:
+    def postpone(fx: str, name: str, value: object, **options: Any) -> None:
         if parallel == "batch":
-            log(fx, name, value, **options | {"sync_dist_fn": _already_global})
-        elif options.get("sync_dist") and isinstance(value, Tensor):
+            options["sync_dist_fn"] = _already_global
+        if isinstance(value, Tensor):
             postponed.append(functools.partial(log, fx, name, value, **options))
         else:
             log(fx, name, value, **options)
 
-    with _hosts.replaced(results, "log", intercept):
+    def catch_up() -> None:
+        while postponed:
+            postponed.pop(0)()
+
+    def current_metrics(*args: Any, **kwargs: Any) -> Any:
+        catch_up()
+        return metrics(*args, **kwargs)
+
+    with (
+        _hosts.replaced(results, "log", postpone),
+        _hosts.replaced(results, "metrics", current_metrics),
+    ):
         yield
-    for call in postponed:
-        call()
+    catch_up()
 
 
 class _AveragedOnUse(TorchFunctionMode):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _hosts
+from . import _hosts, distributed
 from ._batches import Parallel, Settings, split_each
 from ._budget import Memory, keep
 from ._hosts import Method
@@ -98,8 +98,6 @@ class _Adapter:
         """Makes the replicas equal, and leaves out the DistributedDataParallel wrapper."""
         model = prepare(model, *args, evaluation_mode=True, **kwargs)
         if self.parallel is not None and not evaluation_mode:
-            from . import distributed
-
             distributed.broadcast(model)
         return model
 
@@ -126,8 +124,6 @@ class _Adapter:
             loss = keep(step(model, split_each(inputs, self.settings.in_dims), *args, **kwargs))
         self.trainer.report = run.report
         if self.parallel == "tasks" and self.trainer.accelerator.sync_gradients:
-            from . import distributed
-
             distributed.average_gradients(model.parameters())
             distributed.average_buffers(model)
         return loss

@@ -15,7 +15,7 @@ from .. import _hosts
 from .._batches import Settings, split_each
 from .._budget import Memory, keep
 from .._hosts import Method
-from .._modes import _unrecorded
+from .._modes import unrecorded
 from ._optimizers import explain_accumulation, optimizers_of
 
 #: Takes the batches of `steps_per_execution` steps.
@@ -120,5 +120,5 @@ def _update_inside(model: Any) -> Iterator[None]:
 
 
 def _build_unrecorded(build: Method, variables: list[Any]) -> None:
-    with _unrecorded():
+    with unrecorded():
         build(variables)

@@ -1,0 +1,132 @@
+"""Lightning and the Trainer in two Gloo processes give the result of one plain process.
+
+Run as a program, this file is those processes. Each scenario takes a rank, or None for the plain
+run on everything, and returns what is compared.
+"""
+
+import functools
+import os
+import subprocess
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import wholebatch as wb
+from support import assert_same, snapshot
+
+pytest.importorskip("lightning")
+transformers = pytest.importorskip("transformers")
+import hosts  # noqa: E402
+
+
+def fit(module, batches, rank, cut, host=None, **options):
+    """Rank 0 gets the rows of each batch up to `cut`, and rank 1 the rest."""
+    if rank is None:
+        trainer = hosts.lightning_trainer(**host or {})
+    else:
+        part = slice(cut, None) if rank else slice(cut)
+        batches = [[tensor[part] for tensor in batch] for batch in batches]
+        ddp = {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False}
+        trainer = hosts.lightning_trainer(**ddp | (host or {}))
+        wb.lightning.wrap(trainer, micro_batch=2 + rank, **options)
+        with torch.no_grad():
+            next(module.parameters()).add_(rank)  # The adapter makes the replicas equal.
+    trainer.fit(module, DataLoader(batches, batch_size=None))
+    return {"weights": module.state_dict(), "logs": dict(trainer.callback_metrics)}
+
+
+def lightning_batch(rank, _folder, cut=5):
+    host = {"gradient_clip_val": 0.1}
+    return fit(hosts.Classifier(), list(hosts.rows()), rank, cut, host, parallel="batch")
+
+
+def maml(rank, _folder, manual):
+    options = {"parallel": "tasks", "in_dims": 1, "weight": lambda batch: len(batch[0])}
+    return fit(hosts.Maml(manual), [hosts.tasks(3)], rank, 1, **options)
+
+
+def maml_with_assigned_gradients(rank, _folder):
+    class Assigning(hosts.Maml):
+        def training_step(self, batch, _index):
+            loss = self.task_loss(*(tensor[0] for tensor in batch))
+            if len(batch[0]) == 2:
+                loss = (loss + self.task_loss(*(tensor[1] for tensor in batch))) / 2
+            parameters = list(self.parameters())
+            for p, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+                p.grad = gradient
+            self.log("loss", loss, sync_dist=True)
+            self.optimizers().step()
+
+    return fit(Assigning(manual=True), [hosts.tasks(2)], rank, 1, parallel="tasks", in_dims=1)
+
+
+def trainer(rank, folder, parallel, side="right", **arguments):
+    collator = functools.partial(hosts.collate, side=side)
+    size = {"per_device_train_batch_size": 12 if rank is None else 6}
+    trainer = hosts.hf_trainer(folder, collator=collator, max_grad_norm=0.5, **size, **arguments)
+    if rank is not None:
+        wb.transformers.wrap(trainer, micro_batch=2 + rank, parallel=parallel)
+    trainer.train()
+    return {"weights": trainer.model.state_dict(), "logs": hosts.hf_outcome(trainer)["logs"]}
+
+
+SCENARIOS = {
+    "lightning batch": lightning_batch,
+    "lightning batch with an empty process": functools.partial(lightning_batch, cut=0),
+    "maml": functools.partial(maml, manual=False),
+    "manual maml": functools.partial(maml, manual=True),
+    "maml with assigned gradients": maml_with_assigned_gradients,
+    "trainer batch": functools.partial(trainer, parallel="batch", eval_strategy="epoch"),
+    "trainer batch padded on the left": functools.partial(
+        trainer, parallel="batch", side="left", average_tokens_across_devices=False
+    ),
+    "trainer tasks": functools.partial(trainer, parallel="tasks"),
+}
+
+
+def work(rank, folder):
+    torch.set_default_dtype(torch.float64)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5)
+    )
+    outcomes = {}
+    for name, scenario in SCENARIOS.items():
+        try:
+            outcomes[name] = scenario(rank, folder)
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+    torch.save(outcomes, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("processes")
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = os.environ | loopback | {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, __file__, folder]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_two_processes_give_the_result_of_one(outcomes, name, tmp_path, float64):
+    first, second = (outcome[name] for outcome in outcomes)
+    assert isinstance(first, dict) and isinstance(second, dict), f"{first}\n{second}"
+    assert_same(snapshot(run=first), snapshot(run=second), 0)
+    expected = SCENARIOS[name](None, tmp_path)
+    assert_same(snapshot(run=first), snapshot(run=expected))
+
+
+if __name__ == "__main__":
+    transformers.Trainer, transformers.GPT2LMHeadModel  # noqa: B018 (Imported once, before the fork.)
+    torch.multiprocessing.start_processes(work, (Path(sys.argv[1]),), 2, start_method="fork")
