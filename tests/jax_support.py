@@ -16,8 +16,13 @@ import wholebatch.jax as wbj
 
 jax.config.update("jax_num_cpu_devices", 2)
 
-#: Takes a third of the time to compile.
-QUICK = {"xla_backend_optimization_level": 0}
+#: Takes a quarter of the time to compile.
+QUICK = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_llvm_disable_expensive_passes": True,
+}
 
 
 @pytest.fixture
@@ -164,21 +169,17 @@ def mlp(weights, x):
     return x @ weights[-1]
 
 
-def contrastive_step(rows, width):
+def contrastive_step(rows, width, tokens=2):
+    def embed(weights, x):
+        z = mlp(weights, x).mean(1)
+        return z / jnp.linalg.norm(z, axis=1, keepdims=True)
+
     def loss(weights, left, right):
-        a, b = (
-            z / jnp.linalg.norm(z, axis=1, keepdims=True)
-            for z in (mlp(weights, left), mlp(weights, right))
-        )
-        logits, index = a @ b.T / 0.1, jnp.arange(rows)
+        logits, index = embed(weights, left) @ embed(weights, right).T / 0.1, jnp.arange(rows)
         return -sum(jax.nn.log_softmax(logits, axis)[index, index].mean() for axis in (0, 1))
 
-    arguments = (
-        mlp_weights(6, width, width // 8, width, 4),
-        normal(rows, 6),
-        normal(rows, 6, seed=1),
-    )
-    return jax.value_and_grad(loss), arguments, (None, 0, 0)
+    views = (normal(rows, tokens, 6, seed=seed) for seed in range(2))
+    return jax.value_and_grad(loss), (mlp_weights(6, width, width, width, 4), *views), (None, 0, 0)
 
 
 def maml_step(rows, width, steps=2):

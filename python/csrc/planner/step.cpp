@@ -3,13 +3,32 @@
 #include "plan/planner.h"
 
 namespace wholebatch::python {
+namespace {
+
+/// A remainder is compiled on its own, so a divisor of the rows is worth a third of the size.
+int64_t without_remainder(int64_t rows, int64_t micro_batch) {
+  for (int64_t size = micro_batch; 3 * size >= 2 * micro_batch; --size) {
+    if (rows % size == 0) {
+      return size;
+    }
+  }
+  return micro_batch;
+}
+
+}  // namespace
 
 plan::ValueId value_of(const plan::Slot& slot) {
   return dynamic_cast<const NodeSignature&>(*slot.signature).first_result + slot.result;
 }
 
 plan::Plan Step::plan(const plan::Limits& limits) const {
-  return plan::make_plan(subgraph_, roots_, limits);
+  plan::Plan plan = plan::make_plan(subgraph_, roots_, limits);
+  for (plan::Sweep& sweep : plan.sweeps) {
+    if (sweep.micro_batch != limits.micro_batch) {
+      sweep.micro_batch = without_remainder(sweep.rows, sweep.micro_batch);
+    }
+  }
+  return plan;
 }
 
 Explainer Step::explain(const plan::Plan& plan) const {

@@ -65,8 +65,8 @@ class Arguments:
         self._axes = [self._checked_axis(index, axis) for index, axis in enumerate(spread)]
         if all(axis is None for axis in self._axes):
             raise ValueError(
-                f"wholebatch: in_axes={in_axes!r} gives no array a batch axis, so there is nothing "
-                "to split. For step(params, x, y), write in_axes=(None, 0, 0)."
+                f"wholebatch: in_axes={in_axes!r} gives no array a batch axis, so there is "
+                "nothing to split. For step(params, x, y), write in_axes=(None, 0, 0)."
             )
 
     def _name(self, index: int) -> str:

@@ -6,7 +6,7 @@ micro-batch. So the derivative is taken of the step as it was traced, and is pla
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
@@ -66,4 +66,9 @@ def differentiable(
 
     result = jax.custom_vjp(function)
     result.defvjp(forward, backward, symbolic_zeros=True)
-    return cast(Flat, result)
+
+    # `jit` keeps a trace for as long as its function lives, and the trace refers to `result`.
+    def wholebatch_step(*arrays: Array) -> list[Array]:
+        return list(result(*arrays))
+
+    return wholebatch_step

@@ -74,7 +74,6 @@ def _lower_on_mesh(fn: Callable[..., Any], jaxpr: Jaxpr, device: Any) -> Any:
             mesh=mesh,
             in_specs=tuple(in_specs),
             out_specs=out_specs,
-            axis_names=set(abstract.manual_axes),
             check_vma=_tracks_variance(jaxpr),
         )
         return jax.jit(mapped).lower(*arguments)
@@ -88,7 +87,9 @@ def measure(jitted: Any, jaxpr: Jaxpr, arrays: Sequence[Array], device: Any) -> 
     """
     mesh = jax.sharding.get_abstract_mesh()
     named = {getattr(effect, "name", None) for effect in jaxpr.effects} - {None}
-    unmatched = mesh.size > jax.device_count(device.platform) or not named <= set(mesh.manual_axes)
+    manual = set(mesh.manual_axes)
+    is_mixed = bool(manual) and manual != set(mesh.axis_names)
+    unmatched = is_mixed or mesh.size > jax.device_count(device.platform) or not named <= manual
     if unmatched or any(type(effect).__name__ == "ErrorEffect" for effect in jaxpr.effects):
         return None
     if mesh.manual_axes:

@@ -68,12 +68,12 @@ class _Search:
         return _planner.Limits(count, self._options.micro_batch)
 
     def _function(self, plan: _planner.Plan) -> Flat:
-        def wholebatch_step(*arrays: Array) -> list[Array]:
+        def planned(*arrays: Array) -> list[Array]:
             if not plan.sweeps():
                 return list(jaxpr_as_fun(self._closed)(*arrays))
             return emit(self._subgraph, plan, dict(zip(self._inputs, arrays, strict=True)))
 
-        return wholebatch_step
+        return planned
 
     def _measure(
         self, function: Any, arrays: Sequence[Array], plan: _planner.Plan, budget: int

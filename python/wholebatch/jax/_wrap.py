@@ -98,10 +98,6 @@ class _Step:
         self._traces_numbers &= not arguments.has_numbers()
         return trace
 
-    def _wrap_backward(self, fn: Flat, axes: tuple[int | None, ...]) -> Flat:
-        step = _Step(fn, axes, self._options)
-        return lambda *arrays: step.prepare(arrays, {})[0]()
-
     def prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Callable[[], Any], Report]:
@@ -111,9 +107,12 @@ class _Step:
         key = (trace.closed.jaxpr, tuple(trace.axes), _device.device_of(trace.arrays).platform)
         if (fitted := self._plans.get(key)) is None:
             closed, axes = _with_inputs_lifted(trace.closed), trace.axes
-            finish = functools.partial(differentiable, closed, axes, self._wrap_backward)
+            wrap_backward = functools.partial(_wrap_flat, self._options)
+            finish = functools.partial(differentiable, closed, axes, wrap_backward)
             fitted = fit(closed, axes, trace.arrays, self._options, finish)
-            self._plans = dict([*self._plans.items(), (key, fitted)][-_MOST_CACHED:])
+            # A jaxpr that closes over tracers is not seen again, and would keep them alive.
+            if all(map(_device.is_concrete, trace.closed.consts)):
+                self._plans = dict([*self._plans.items(), (key, fitted)][-_MOST_CACHED:])
 
         def run() -> Any:
             result, changed = jax.tree.unflatten(trace.results, fitted.function(*trace.arrays))
@@ -121,6 +120,11 @@ class _Step:
             return result
 
         return run, fitted.report
+
+
+def _wrap_flat(options: Options, fn: Flat, axes: tuple[int | None, ...]) -> Flat:
+    step = _Step(fn, axes, options)
+    return lambda *arrays: step.prepare(arrays, {})[0]()
 
 
 def _options(memory: Memory, micro_batch: int | None, strict: bool) -> Options:

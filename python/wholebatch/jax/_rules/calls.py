@@ -10,7 +10,6 @@ from .pointwise import all_but
 _CALLEES = {
     "jit": "jaxpr",
     "composite": "jaxpr",
-    "eval_jaxpr": "jaxpr",
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",

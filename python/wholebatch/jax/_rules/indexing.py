@@ -19,7 +19,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "lt": np.less,
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-    **dict.fromkeys(("convert_element_type", "pvary", "stop_gradient", "stage"), lambda x: x),
+    **dict.fromkeys(("convert_element_type", "pvary", "stop_gradient"), lambda x: x),
 }
 _DEEPEST = 16
 

@@ -56,7 +56,7 @@ def _sum_of_gradients(call: Call) -> Rule:
     return Rule(all_but(call, ()), linear=everything(call), merges=merges, in_place=True)
 
 
-@rule_for("stop_gradient", "name", "stage", "pvary", "xla_metadata_value", "sharding_constraint")
+@rule_for("stop_gradient", "name", "pvary", "xla_metadata_value", "sharding_constraint")
 def _identity(call: Call) -> Rule:
     factors = all_but(call, ())
     if call.eqn.primitive.name == "sharding_constraint":

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 
 from .._graph import Call, rule_for
 from .._rows import Array, Aval, positions, varying_like
 from .._rule import Piece, Rule, factor
 from .pointwise import aligned
 
-#: XLA holds the two words of each counter, and their state between rounds.
-_WORKSPACE_PER_DRAW = 16
+#: The constants of Threefry-2x32.
+_PARITY = np.uint32(0x1BD11BDA)
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
 def _is_threefry(aval: Aval) -> bool:
@@ -27,11 +27,18 @@ def _rename(call: Call) -> Rule:
     return Rule(aligned(call, range(min(call.operands[0].ndim, call.results[0].ndim))))
 
 
-@rule_for("random_seed", "random_split", "random_fold_in", "random_gamma")
+@rule_for("random_seed", "random_split", "random_fold_in")
 def _for_each_key(call: Call) -> Rule:
     if not any(map(_is_threefry, call.operands + call.results)):
         return Rule()
     return Rule(aligned(call, range(max(operand.ndim for operand in call.operands))))
+
+
+@rule_for("random_gamma")
+def _gamma(call: Call) -> Rule:
+    # Each key is split over the dimensions that follow its own, so those must stay whole.
+    keys = call.operands[0]
+    return Rule(aligned(call, range(keys.ndim) if _is_threefry(keys) else ()))
 
 
 def counters(piece: Piece, first: int) -> tuple[Array, Array]:
@@ -56,13 +63,27 @@ def counters(piece: Piece, first: int) -> tuple[Array, Array]:
     return high, low
 
 
+def _threefry(key: list[Array], counter: tuple[Array, Array]) -> tuple[Array, Array]:
+    """JAX's `threefry2x32`, written out. On a CPU that primitive is a loop over five arrays of the
+    draw's size, whereas XLA fuses these 20 rounds into what reads them."""
+    schedule = *key, key[0] ^ key[1] ^ _PARITY
+    high, low = counter[0] + key[0], counter[1] + key[1]
+    for turn in range(1, 6):
+        for bits in map(np.uint32, _ROTATIONS[(turn - 1) % 2]):
+            high = high + low
+            low = (low << bits | low >> (32 - bits)) ^ high
+        high = high + schedule[turn % 3]
+        low = low + (schedule[(turn + 1) % 3] + np.uint32(turn))
+    return high, low
+
+
 def _draw(piece: Piece, operands: list[Array]) -> list[Array]:
     """With partitionable threefry, an element is a hash of the key and of its own index."""
     (keys,) = operands
     words = jax.random.key_data(keys)
-    halves = (lax.broadcast_in_dim(words[..., i], piece.shape, range(keys.ndim)) for i in range(2))
-    indices = (varying_like(jax.typeof(words), word) for word in counters(piece, keys.ndim))
-    high, low = (varying_like(piece.whole, word) for word in threefry2x32_p.bind(*halves, *indices))
+    spread = range(keys.ndim, piece.whole.ndim) if keys.ndim else ()
+    key = [lax.expand_dims(words[..., half], spread) for half in range(2)]
+    high, low = (varying_like(piece.whole, w) for w in _threefry(key, counters(piece, keys.ndim)))
     dtype = piece.whole.dtype
     if dtype.itemsize == 8:
         return [high.astype(dtype) << np.array(32, dtype) | low.astype(dtype)]
@@ -77,4 +98,4 @@ def _bits(call: Call) -> Rule:
     factors = aligned(call, range(keys.ndim))
     if call.eqn.ctx.threefry_partitionable:
         factors += [factor(bits.shape[d], [None], [d], _draw) for d in range(keys.ndim, bits.ndim)]
-    return Rule(factors, flops=100.0 * bits.size, workspace=_WORKSPACE_PER_DRAW * bits.size)
+    return Rule(factors, flops=100.0 * bits.size)

@@ -1,0 +1,268 @@
+"""Wrapped JAX steps give what the plain ones do."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+
+import jax_support
+import wholebatch.jax as wbj
+from jax_support import assert_same, compare, integers, mlp, mlp_weights, normal, quick, x64  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+W, X = normal(4, 4), normal(7, 4)
+
+
+def gradient(loss):
+    return jax.value_and_grad(lambda *args: jnp.sin(loss(*args)).mean())
+
+
+def passes(report):
+    return [sweep.micro_batch for sweep in report.sweeps]
+
+
+def test_a_transformer_counts_its_tokens_and_then_accumulates():
+    step, args, in_axes = jax_support.transformer_step(7, 5)
+    report = compare(step, *args, in_axes=in_axes)
+    assert passes(report) == [3, 3]
+    assert report.recompute_ratio == pytest.approx(1, abs=0.01)
+
+
+def test_a_resnet_has_the_statistics_of_the_whole_batch():
+    step, args, in_axes = jax_support.resnet_step(7, 4)
+    assert len(compare(step, *args, in_axes=in_axes).sweeps) == 2 * 3 + 1
+
+
+def test_a_contrastive_loss_has_all_its_negatives():
+    step, args, in_axes = jax_support.contrastive_step(7, 16)
+    compare(step, *args, in_axes=in_axes)
+
+
+def test_second_order_maml():
+    step, args, in_axes = jax_support.maml_step(7, 8)
+    assert [s.rows for s in compare(step, *args, in_axes=in_axes).sweeps] == [7, 7, 10, 7, 7]
+
+
+def test_maml_over_tasks_with_its_inner_steps_in_a_scan():
+    def loss(kernel, x):
+        return jnp.tanh(lax.conv(x, kernel, [1], "SAME")).mean() ** 2
+
+    def adapted(kernel, x):
+        inner = lambda k, _: (k - jax.grad(loss)(k, x), None)  # noqa: E731
+        return loss(lax.scan(inner, kernel, length=2)[0], -x)
+
+    step = gradient(jax.vmap(adapted, (None, 0)))
+    assert passes(compare(step, normal(2, 2, 3), normal(5, 3, 2, 4), in_axes=(None, 0))) == [3]
+
+
+def test_a_loop_that_needs_the_whole_batch_is_unrolled_or_else_reported():
+    def centred(length):
+        layer = lambda h, w: (jnp.tanh((h - h.mean(0)) @ w), None)  # noqa: E731
+        return gradient(lambda w, x: lax.scan(layer, x, jnp.stack([w] * length))[0])
+
+    assert len(compare(centred(2), W, X, in_axes=(None, 0)).sweeps) > 2
+    report = compare(centred(33), W / 4, X, in_axes=(None, 0), strict=False)
+    assert {op.name for op in report.whole_ops} == {"scan"}
+
+
+def test_a_recurrent_network_with_lengths_is_one_sweep():
+    model, x, lengths = (
+        nn.RNN(nn.GRUCell(3, param_dtype=float), return_carry=True),
+        normal(7, 40, 2),
+        1 + integers(40, 7),
+    )
+    step = gradient(lambda params, x, lengths: model.apply(params, x, seq_lengths=lengths)[0])
+    params = jax_support.random_variables(model, x)
+    assert passes(compare(step, params, x, lengths, in_axes=(None, 0, 0))) == [3]
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_scan_over_layers_with_dropout_is_one_sweep(checkpoint):
+    def layer(carry, w):
+        h, key = carry
+        key, mine = jax.random.split(key)
+        h = h + jnp.tanh(h @ jnp.exp(w)) * jax.random.bernoulli(mine, 0.5, h.shape)
+        return (h, key), jnp.square(h).mean()
+
+    def loss(weights, key, x):
+        (h, _), penalties = lax.scan(
+            jax.checkpoint(layer) if checkpoint else layer, (x, key), weights
+        )
+        return jnp.square(h).mean() + penalties.sum()
+
+    args = normal(40, 4, 4) - 5, jax.random.key(0), X
+    assert passes(compare(jax.value_and_grad(loss), *args, in_axes=(None, None, 0))) == [3]
+
+
+def test_a_while_loop_that_draws():
+    def step(key, n, x):
+        def body(state):
+            count, key, x = state
+            key, mine = jax.random.split(key)
+            return count + 1, key, x + jax.random.uniform(mine, x.shape)
+
+        return lax.while_loop(lambda state: state[0] < n, body, (0, key, x))
+
+    compare(step, jax.random.key(0), np.int32(3), X, in_axes=(None, None, 0))
+
+
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+
+clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+
+
+def tied(w, x):
+    for _ in range(3):
+        x = jnp.tanh(x @ w) @ w.T
+    return x + jnp.square(w).sum()
+
+
+def two_views(w, x):
+    z = jnp.tanh(jnp.concatenate([x, jnp.cos(x)]) @ w)
+    return z[:7] * z[7:] - z.max(0)
+
+
+LOSSES = {
+    "nested calls": lambda w, x: jax.checkpoint(jax.jit(lambda h: clipped(jax.nn.relu(h @ w))))(
+        x @ w
+    ),
+    "tied weights": tied,
+    "two views": two_views,
+    "time outside the batch": lambda w, x: jnp.tanh(x.T.reshape(-1, 1) * w[0]).reshape(4, 7, 4)[-1],
+    "a branch": lambda w, x: lax.cond(
+        w.sum() > 0, lambda: jnp.tanh(x @ w), lambda: jnp.exp(x * w[0])
+    ),
+    "a map": lambda w, x: lax.map(lambda row: jnp.tanh(row @ w), x),
+    "for each example": lambda w, x: jax.vmap(
+        jax.grad(lambda w, row: jnp.tanh(row @ w).sum()), (None, 0)
+    )(w, x),
+    "segments": lambda w, x: jax.ops.segment_sum(x @ w, (x[:, 0] > 0).astype(int), 2),
+    "a diagonal": lambda w, x: jnp.diag(jax.nn.log_softmax(x @ w @ x.T)),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_gradient_needs_no_whole_op(name):
+    assert set(passes(compare(gradient(LOSSES[name]), W, X, in_axes=(None, 0)))) == {3}
+
+
+def test_every_way_to_combine():
+    def step(x):
+        n = (x * 100).astype(int)
+        bits = jnp.bitwise_xor.reduce(n), (x > -1).all(0), (x > 1).any(0), (x > 0).T @ (x > 1)
+        return bits, x.prod(0), (x - 9).max(0), (x + 9).min(), n.sum(), jnp.ones(3).at[n % 3].add(x)
+
+    compare(step, X, in_axes=0)
+
+
+@pytest.mark.parametrize("partitionable", [True, False])
+def test_draws_are_the_very_numbers(partitionable):
+    def step(key, x):
+        keys = jax.random.split(key, 7)
+        noise = jax.random.normal(key, (3, 7, 4)) + jax.vmap(lambda k: jax.random.uniform(k, [4]))(
+            keys
+        )
+        return x + noise, jax.random.categorical(key, x), keys
+
+    with jax.threefry_partitionable(partitionable):
+        wrapped = wbj.wrap(step, in_axes=(None, 0), micro_batch=3, strict=True)
+        key = jax.random.PRNGKey(5)
+        assert_same(quick(wrapped)(key, X), quick(step)(key, X), tolerance=0)
+
+
+def test_half_precision_is_summed_in_float32():
+    ones = jnp.ones((1000, 1), jnp.bfloat16)
+    total = quick(wbj.wrap(lambda x: x.T @ x, in_axes=0, micro_batch=1))(ones)
+    assert (total.dtype, total.item()) == (jnp.bfloat16, 1000)
+
+
+def test_effects_happen_once_and_in_order():
+    seen = []
+
+    def step(x):
+        jax.debug.callback(lambda total: seen.append(float(total)), jnp.sin(x).sum(), ordered=True)
+        jax.debug.callback(lambda: seen.append("second"), ordered=True)
+        return x * 2
+
+    quick(wbj.wrap(step, in_axes=0, micro_batch=3))(X)
+    jax.effects_barrier()
+    assert seen == [pytest.approx(np.sin(X).sum()), "second"]
+
+
+def test_a_wrapped_function_keeps_its_custom_derivatives_to_any_order():
+    def loss(w, x):
+        return jnp.square(clipped(jnp.tanh(x @ w)) * lax.stop_gradient(w[0])).sum(), x.argmax(1)
+
+    def twice(fn):
+        once = jax.grad(fn, (0, 1), has_aux=True)
+        return lambda w, x: (once(w, x), jax.grad(lambda w: jnp.square(once(w, x)[0][0]).sum())(w))
+
+    wrapped = wbj.wrap(loss, in_axes=(None, 0), micro_batch=4)
+    assert_same(quick(twice(wrapped))(W, X), quick(twice(loss))(W, X))
+
+
+def test_nnx_modules_are_changed_in_place():
+    def step(model, optimizer, x):
+        loss, grads = nnx.value_and_grad(lambda model: (model(x) ** 3).mean())(model)
+        optimizer.update(model, grads)
+        return loss
+
+    def train(step):
+        rngs = nnx.Rngs(0)
+        shared = nnx.Linear(4, 4, kernel_init=lambda *_: jnp.array(W), param_dtype=float, rngs=rngs)
+        model = nnx.Sequential(shared, nnx.Dropout(0.5, rngs=rngs), shared)
+        optimizer = nnx.Optimizer(model, optax.sgd(0.01), wrt=nnx.Param)
+        step = nnx.jit(step)
+        return [step(model, optimizer, X) for _ in range(2)], nnx.state((model, optimizer))
+
+    assert_same(train(wbj.wrap(step, in_axes=(None, None, 0), micro_batch=4)), train(step))
+
+
+def data_parallel_step(weights, key, x):
+    def loss(weights):
+        mine = jax.random.fold_in(key, lax.axis_index("d"))
+        h = jnp.tanh(x @ weights[0]) * jax.random.bernoulli(mine, 0.9, (len(x), 256))
+        y = mlp(weights[1:], h - lax.pmean(h.mean(0), "d"))
+        return jnp.square(y).mean(), y
+
+    (value, y), grads = jax.value_and_grad(loss, has_aux=True)(weights)
+    return lax.pmean((value, grads), "d"), y
+
+
+def with_shard_map(fn, x, **options):
+    mesh, whole, rows = jax.sharding.Mesh(jax.devices()[:2], "d"), jax.P(), jax.P("d")
+    specs = {"in_specs": (whole, whole, rows), "out_specs": (whole, rows)}
+    return quick(jax.shard_map(fn, mesh=mesh, **specs, **options)), x
+
+
+DEVICES = {
+    "pmap": lambda fn, x: (jax.pmap(fn, "d", in_axes=(None, None, 0)), x.reshape(2, -1, 6)),
+    "shard_map": with_shard_map,
+    "unchecked shard_map": pytest.param(
+        functools.partial(with_shard_map, check_vma=False), marks=pytest.mark.slow
+    ),
+}
+
+
+@pytest.mark.parametrize("spread", DEVICES.values(), ids=DEVICES)
+def test_each_device_has_the_budget(spread):
+    budget, shared = 600 << 10, (mlp_weights(6, 256, 3), jax.random.key(0))
+    wrapped = wbj.wrap(data_parallel_step, budget, in_axes=(None, None, 0), strict=True)
+    results, sizes = [], []
+    for fn, x in (spread(each, normal(2 * 480, 6)) for each in (wrapped, data_parallel_step)):
+        compiled = fn.lower(*shared, x).compile()
+        results.append(compiled(*shared, x))
+        sizes.append(jax_support.xla_bytes(compiled))
+    assert_same(*results)
+    assert sizes[0] <= budget < sizes[1] / 2
+    assert {sweep.rows for sweep in wrapped.report.sweeps} == {480}
