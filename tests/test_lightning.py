@@ -84,7 +84,7 @@ def test_a_step_that_fails_logs_nothing_and_changes_nothing():
     module, trainer = Failing(), wb.lightning.wrap(lightning_trainer(), micro_batch=3)
     with pytest.raises(KeyError):
         fit(trainer, module)
-    assert not trainer.fit_loop._results
+    assert not trainer.fit_loop.epoch_loop._results
     assert_same(snapshot(module=module), snapshot(module=Failing()), 0)
 
 

@@ -174,11 +174,12 @@ def _postponed_logs(results: Any, parallel: Parallel) -> Iterator[None]:
         return
     log, metrics = results.log, results.metrics
     postponed: list[Method] = []
+    was_empty = not results
 
     def postpone(fx: str, name: str, value: object, **options: Any) -> None:
         if parallel == "batch":
             options["sync_dist_fn"] = _already_global
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and results:  # An empty collection is never asked.
             postponed.append(functools.partial(log, fx, name, value, **options))
         else:
             log(fx, name, value, **options)
@@ -191,11 +192,16 @@ def _postponed_logs(results: Any, parallel: Parallel) -> Iterator[None]:
         catch_up()
         return metrics(*args, **kwargs)
 
-    with (
-        _hosts.replaced(results, "log", postpone),
-        _hosts.replaced(results, "metrics", current_metrics),
-    ):
-        yield
+    try:
+        with (
+            _hosts.replaced(results, "log", postpone),
+            _hosts.replaced(results, "metrics", current_metrics),
+        ):
+            yield
+    except BaseException:
+        if was_empty:
+            results.clear()
+        raise
     catch_up()
 
 
