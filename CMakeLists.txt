@@ -44,7 +44,7 @@ target_link_libraries(wholebatch_common PUBLIC wholebatch_plan)
 # An object library, so that the linker keeps the operators' static registrations.
 file(GLOB core_sources CONFIGURE_DEPENDS
      src/aten/*.cpp src/block/*.cpp src/group/*.cpp src/record/*.cpp src/rules/*.cpp
-     src/run/*.cpp)
+     src/run/*.cpp src/watch/*.cpp)
 add_library(wholebatch_core OBJECT ${core_sources})
 target_include_directories(wholebatch_core PUBLIC include)
 target_link_libraries(wholebatch_core PUBLIC wholebatch_plan torch::core)

@@ -10,6 +10,7 @@
 #include "distributed.h"
 #include "frontend.h"
 #include "rules.h"
+#include "watch.h"
 #include "wholebatch/block.h"
 
 namespace wholebatch::python {
@@ -109,6 +110,7 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
   bind_options(module);
   bind_rules(module);
+  bind_watch(module);
   bind_distributed(module);
   py::class_<Engine>(module, "Engine")
       .def(py::init<const Options&, const py::object&>())

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -47,6 +47,32 @@ class Engine:
     def report_json(self) -> str: ...
     def report_table(self) -> str: ...
 
+class _Growth(TypedDict):
+    kind: str
+    path: list[Any]
+    bytes_per_step: float
+    device: str
+    where: str
+    is_open_ended: bool
+    has_grad_with_graph: bool
+    steps_left: int
+    is_urgent: bool
+
+class _Verdict(TypedDict):
+    growths: list[_Growth]
+    scale: int
+    is_review: bool
+    saw_shapes_vary: bool
+
+class Watcher:
+    def __init__(self, own: tuple[str, ...], installed: tuple[str, ...], /) -> None: ...
+    def step(
+        self, leaves: list[Tensor], count: int, roots: Callable[[], object], /
+    ) -> _Verdict | None: ...
+    def resume(self) -> None: ...
+    def curve(self) -> list[list[int]]: ...
+
+def format_bytes(count: int, /) -> str: ...
 def empty_cache() -> None: ...
 def average_gradients(parameters: list[Tensor], weight: float, group: ProcessGroup, /) -> None: ...
 def average_buffers(buffers: list[Tensor], group: ProcessGroup, /) -> None: ...

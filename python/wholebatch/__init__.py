@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from ._check import check_rule
     from ._rules import register_rule
     from ._verify import verify
+    from ._watch import Finding, watch
     from ._wrap import plan, wrap
 
 __all__ = [
     "BudgetError",
+    "Finding",
     "Report",
     "budget",
     "check_rule",
@@ -43,12 +45,14 @@ __all__ = [
     "register_rule",
     "split",
     "verify",
+    "watch",
     "wrap",
 ]
 
 # What needs PyTorch or another framework is imported at its first use, so that a program loads
 # only the frameworks that it runs on.
 _HOMES = {
+    "Finding": "_watch",
     "budget": "_budget",
     "check_rule": "_check",
     "empty_cache": "_budget",
@@ -57,6 +61,7 @@ _HOMES = {
     "register_rule": "_rules",
     "split": "_budget",
     "verify": "_verify",
+    "watch": "_watch",
     "wrap": "_wrap",
 }
 _SUBMODULES = {

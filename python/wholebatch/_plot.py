@@ -1,8 +1,12 @@
-"""The picture of a report."""
+"""The pictures of a report and of a watch."""
 
 import itertools
 import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MIB = 1 << 20
 _MOST_LABELS = 20
@@ -16,16 +20,19 @@ class Phase:
     is_sweep: bool
 
 
-def draw(
-    path: str | os.PathLike[str], phases: list[Phase], budget_bytes: int, peak_bytes: int | None
-) -> None:
+def _new_figure() -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError(
             "wholebatch: plotting needs matplotlib. pip install matplotlib"
         ) from error
+    return Figure(figsize=(9, 4), layout="constrained")
 
+
+def draw(
+    path: str | os.PathLike[str], phases: list[Phase], budget_bytes: int, peak_bytes: int | None
+) -> None:
     # A phase that takes no time to speak of can still hold the peak, so each gets some width.
     least = (sum(phase.cost for phase in phases) or 1) / (10 * max(len(phases), 10))
     widths = [phase.cost + least for phase in phases]
@@ -33,7 +40,7 @@ def draw(
     peaks = [phase.peak_bytes / _MIB for phase in phases]
     held = [phase.held_bytes / _MIB for phase in phases]
 
-    figure = Figure(figsize=(9, 4), layout="constrained")
+    figure = _new_figure()
     axes = figure.subplots()
     if phases:
         axes.stairs(peaks, edges, fill=True, color="#9ecae1", label="work in progress")
@@ -56,4 +63,21 @@ def draw(
     axes.set(xlabel="% of the step, by the cost model", ylabel="MiB, as planned", xlim=(0, 100))
     axes.set_ylim(bottom=0)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path)
+
+
+def draw_curve(
+    path: str | os.PathLike[str], samples: list[list[int]], marks: list[tuple[int, str]]
+) -> None:
+    """A sample is a step, then bytes of CPU tensors, of GPU tensors and of all else."""
+    figure = _new_figure()
+    axes = figure.subplots()
+    steps = [sample[0] for sample in samples]
+    for column, label in enumerate(("CPU tensors", "GPU tensors", "outside tensors"), 1):
+        if any(values := [sample[column] / _MIB for sample in samples]) or column == 1:
+            axes.plot(steps, values, label=label)
+    for step, holder in marks:
+        axes.axvline(step, color="#d62728", linestyle=":", label=f"found: {holder}")
+    axes.set(xlabel="step", ylabel="MiB since the watch began")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path)

@@ -1,5 +1,6 @@
 """The weight list of PyTorch's recurrent layers, which is private, and cuDNN's layout of it."""
 
+import itertools
 import weakref
 from collections.abc import Mapping
 
@@ -27,14 +28,10 @@ def point_at(rnn: nn.RNNBase, weights: Mapping[str, Tensor] | None = None) -> No
 def is_flat(weights: Mapping[str, Tensor]) -> bool:
     """Whether they lie side by side from the start of a buffer, as after `flatten_parameters`."""
     ordered = sorted(weights.values(), key=Tensor.storage_offset)
-    ends = [weight.storage_offset() + weight.numel() for weight in ordered]
-    return (
-        ordered[0].storage_offset() == 0
-        and all(weight.is_contiguous() for weight in ordered)
-        and all(
-            end <= after.storage_offset() for end, after in zip(ends, ordered[1:], strict=False)
-        )
-    )
+    if ordered[0].storage_offset() != 0 or not all(map(Tensor.is_contiguous, ordered)):
+        return False
+    pairs = itertools.pairwise(ordered)
+    return all(a.storage_offset() + a.numel() <= b.storage_offset() for a, b in pairs)
 
 
 def laid_out_like(flat: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> dict[str, Tensor]:
