@@ -83,6 +83,16 @@ def test_a_recurrent_network_with_lengths_is_one_sweep():
     assert passes(compare(step, params, x, lengths, in_axes=(None, 0, 0))) == [3]
 
 
+def test_a_scan_may_pick_a_label_from_each_row():
+    def loss(w, x, labels):
+        def cell(h, label):
+            return jnp.tanh(h @ w), jax.nn.log_softmax(h)[jnp.arange(7), label]
+
+        return lax.scan(cell, x, labels)[1]
+
+    assert passes(compare(gradient(loss), W, X, integers(4, 40, 7), in_axes=(None, 0, 1))) == [3]
+
+
 @pytest.mark.parametrize("checkpoint", [False, True])
 def test_a_scan_over_layers_with_dropout_is_one_sweep(checkpoint):
     def layer(carry, w):

@@ -3,32 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
 from ._budget import budget, keep, split_together
 from ._limits import Memory
 from ._report import Report
+from ._wrapped import Wrapped, check_callable
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Returned = TypeVar("Returned", covariant=True)
-
-
-class Wrapped(Protocol[Arguments, Returned]):
-    #: Of the last call that ended well.
-    report: Report | None
-
-    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned: ...
-
-
-def _check_callable(fn: object) -> None:
-    if not callable(fn):
-        raise TypeError(
-            f"wholebatch: expected the step function first, but got {fn!r}. Write "
-            'wrap(step, "2GiB"), or plan(step, *args, memory="2GiB").'
-        )
 
 
 def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -93,7 +78,7 @@ def wrap(
     >>> step.report.sweeps[0].micro_batch
     10
     """
-    _check_callable(fn)
+    check_callable(fn)
     budget(memory, **options)  # A bad option is reported here and not at the first call.
 
     @functools.wraps(fn, updated=())
@@ -123,7 +108,7 @@ def plan(
     >>> report.predicted_bytes <= 16 << 20 < report.unsplit_bytes, model.weight.grad
     (True, None)
     """
-    _check_callable(fn)
+    check_callable(fn)
     if not options.pop("enabled", True):
         raise ValueError("wholebatch: plan has nothing to report with enabled=False. Leave it out.")
     block = budget(memory, **options)

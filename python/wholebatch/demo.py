@@ -143,7 +143,8 @@ def train_alone(way: str, lines: list[bytes], args: argparse.Namespace) -> Outco
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m wholebatch.demo",
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help texts")
     parser.add_argument("--memory", default="64MiB", help="wholebatch's budget")

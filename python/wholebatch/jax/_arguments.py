@@ -87,8 +87,8 @@ class Arguments:
         if not -len(shape) <= axis < len(shape):
             raise ValueError(
                 f"wholebatch: in_axes puts the batch of {self._name(index)} at axis {axis}, but "
-                f"its shape is {shape}. Give None for an argument that has no batch, and pass it by "
-                "position: keyword arguments have their batch at axis 0."
+                f"its shape is {shape}. Give None for an argument that has no batch, and pass it "
+                "by position: keyword arguments have their batch at axis 0."
             )
         if isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.spec[axis] is not None:
             raise ValueError(

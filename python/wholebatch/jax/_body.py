@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 
 from .. import _planner
-from ._graph import Graph, Node, Subgraph, Value
+from ._graph import Graph, Node, Origin, Subgraph, Value
 from ._rows import Array, Layout, only_once, total_bytes
 from ._rule import Combiner, Piece
 from ._scope import Scope
@@ -46,12 +46,21 @@ def join(*shares: Share) -> Share:
 class Body:
     """Raises Unsplittable unless the jaxpr can work on these shares of its inputs.
 
+    `origins` says what the first inputs equal at every step, where that is known.
+
     Attributes:
         outputs: The share that it gives of each output.
         uses: For each input, the layouts in which it is read. None is the whole of it.
     """
 
-    def __init__(self, jaxpr: ClosedJaxpr, shares: Sequence[Share], rows: int, platform: str):
+    def __init__(
+        self,
+        jaxpr: ClosedJaxpr,
+        shares: Sequence[Share],
+        rows: int,
+        platform: str,
+        origins: Sequence[Origin | None] = (),
+    ):
         graph = Graph(platform)
         self._inputs = []
         for aval, share in zip(jaxpr.in_avals, shares, strict=True):
@@ -59,6 +68,7 @@ class Body:
             # An input is whole to the planner. What is computed from it is split.
             copied = _layout(share) and graph.add_function(lax.optimization_barrier, [value], None)
             self._inputs.append(copied[0] if copied else value)
+        graph.origins = {v: o for v, o in zip(self._inputs, origins, strict=False) if o is not None}
         self._subgraph = Subgraph(graph, graph.add_jaxpr(jaxpr, self._inputs))
         if graph.effects:
             raise Unsplittable
@@ -108,6 +118,9 @@ class Body:
                 for value, layout in zip(node.operands, node.operand_layouts(cut), strict=True):
                     uses[value].add(layout)
         return uses
+
+    def origin(self, output: int) -> Origin:
+        return self._subgraph.graph, self._subgraph.roots[output]
 
     def flops(self) -> float:
         """With the bytes that it moves, at what a byte costs in src/plan/cost.h."""

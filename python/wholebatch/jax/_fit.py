@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from .. import _planner
 from .._report import Report, report_of
 from . import _device, _rules, _sites  # noqa: F401 (The rules register themselves.)
 from ._emit import emit
-from ._graph import Graph, Subgraph
+from ._graph import Graph, Node, Subgraph
 from ._rows import Array, Flat, Layout, total_bytes
 
 # Note [XLA has the last word]
@@ -39,6 +39,12 @@ class Fitted:
     #: Jitted. It takes the jaxpr's inputs and gives a list of its outputs.
     function: Any
     report: Report
+
+
+def _hides_memory(node: Node) -> bool:
+    """Whether it is a loop or a call that the planner has not looked into."""
+    has_body = node.eqn.primitive.multiple_results and any(jaxprs_in_params(node.eqn.params))
+    return bool(has_body) and not node.rule.workspace
 
 
 class _Search:
@@ -79,7 +85,8 @@ class _Search:
         self, function: Any, arrays: Sequence[Array], plan: _planner.Plan, budget: int
     ) -> int:
         is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
-        if is_traced and plan.peak_bytes + self._late_bytes() <= _SURELY_FITS * budget:
+        is_roomy = plan.peak_bytes + self._late_bytes() <= _SURELY_FITS * budget
+        if is_traced and is_roomy and not any(map(_hides_memory, self._subgraph.nodes)):
             return plan.peak_bytes
         measured = _device.measure(function, self._closed.jaxpr, arrays, self._device)
         return plan.peak_bytes if measured is None else measured

@@ -14,6 +14,7 @@ from ._rows import Array, Aval, Layout, item_bytes, shape_of, to_layout, total_b
 from ._rule import Combiner, Cut, Factor, Place, Rule
 
 Value = int
+Origin = tuple["Graph", Value]
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ class Graph:
         self.nodes: list[Node | None] = []
         #: The values that were stacked to make a value, where a loop was unrolled.
         self.stacks: dict[Value, list[Value]] = {}
+        #: The inputs of a body that are known to equal a value of another graph.
+        self.origins: dict[Value, Origin] = {}
         #: Empty, or a value that stands for all effects so far. It keeps them in their order.
         self.effects: list[Value] = []
 

@@ -109,6 +109,8 @@ class Rule:
     flops: float = 0
     #: Memory that it takes beside its results, for the full batch.
     workspace: int = 0
+    #: For each result that a scan stacks, the graph of its body and the value in it.
+    stacked: dict[int, Any] = field(default_factory=dict)
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Array], **changes: Any) -> list[Array]:

@@ -26,6 +26,8 @@ _DEEPEST = 16
 
 def _known(graph: Graph, value: Value, depth: int = 0) -> Any:
     """The value as a NumPy array if it is made of integer constants, and otherwise None."""
+    if value in graph.origins:
+        return _known(*graph.origins[value], depth)
     aval, node = graph.avals[value], graph.producers.get(value)
     if not any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.integer, jnp.bool)):
         return None
@@ -56,6 +58,8 @@ def _known(graph: Graph, value: Value, depth: int = 0) -> Any:
 
 
 def _known_column(graph: Graph, indices: Value, column: int) -> Any:
+    if indices in graph.origins:
+        return _known_column(*graph.origins[indices], column)
     node = graph.producers.get(indices)
     name = None if node is None else node.eqn.primitive.name
     if node is not None and name in ("pvary", "stop_gradient"):

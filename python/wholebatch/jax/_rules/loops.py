@@ -10,7 +10,7 @@ from jax import lax
 from jax.interpreters.partial_eval import dce_rules
 
 from .._body import Body, Partial, Share, Unsplittable, join
-from .._graph import Call, Value, has_effects, rule_for
+from .._graph import Call, Origin, Value, has_effects, rule_for
 from .._rows import Array, Layout, total_bytes
 from .._rule import Combiner, Piece, Place, Rule, Run, factor
 
@@ -57,12 +57,25 @@ def _settled(body: Body, shares: list[Share], carried: range) -> list[Share]:
     return [_as_used(share, uses) for share, uses in zip(shares, body.uses, strict=True)]
 
 
+def _origins(call: Call, carried: range) -> Iterator[Origin | None]:
+    """A scan's body can so tell what its indices count. See Note [Counting columns]."""
+    for index, value in enumerate(call.values):
+        node = call.graph.producers.get(value)
+        if index < carried.start:
+            yield call.graph, value
+        elif index < carried.stop or node is None:
+            yield None
+        else:
+            yield node.rule.stacked.get(value - node.results[0])
+
+
 def _follow_scan(call: Call, seeds: list[Share], rows: int) -> _Split:
     params = call.params
     carried = range(params["num_consts"], params["num_consts"] + params["num_carry"])
     shares = seeds[: carried.stop] + [_moved(share, -1) for share in seeds[carried.stop :]]
+    origins = list(_origins(call, carried))
     while True:
-        body = Body(params["jaxpr"], shares, rows, call.graph.platform)
+        body = Body(params["jaxpr"], shares, rows, call.graph.platform, origins)
         if (updated := _settled(body, shares, carried)) == shares:
             break
         shares = updated
@@ -149,11 +162,13 @@ def _rule(call: Call, follow: _Follow) -> Rule | None:
             for shares in (split.operands, split.results)
         )
         once = [index for index, share in enumerate(split.operands) if share is Partial.SUM]
+        stacked = range(call.params.get("num_carry", len(results)), len(results))
         return Rule(
             [factor(rows, operands, results, split.run, once)],
             [Combiner.SAME if share is None else Combiner.SUM for share in split.results],
             flops=split.repeats * max(body.flops() for body in split.bodies),
             workspace=max(body.peak_bytes() for body in split.bodies),
+            stacked={index: split.bodies[0].origin(index) for index in stacked},
         )
     return None
 
