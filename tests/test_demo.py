@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,9 @@ SHORT = ["--steps=2", "--batch=64", "--memory=16MiB"]
         codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode("cp1252"),
         TEXT.encode("utf-16"),
+        TEXT.encode("utf-16-be"),
         TEXT.encode("utf-32"),
+        unicodedata.normalize("NFD", TEXT).encode() + b"\x1a",
     ],
 )
 def test_text_is_read_however_it_was_saved(tmp_path, data):

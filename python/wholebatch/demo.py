@@ -12,6 +12,7 @@ import multiprocessing
 import resource
 import sys
 import time
+import unicodedata
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,15 +78,29 @@ def decode(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     if b"\0" in data:
+        # In UTF-16, each Latin letter has a zero byte, and always on the same side.
+        for codec, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
+            if data[high::2].count(0) > len(data) / 4 and data[low::2].count(0) <= len(data) / 200:
+                return data.decode(codec, errors="replace")
         raise ValueError("it is not text, or is UTF-16 with no byte order mark. Save it as UTF-8")
     try:
-        return data.decode("utf-8-sig")
+        return data.decode()
     except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        text = data.decode(errors="replace")
+    # A few damaged bytes do not make a UTF-8 file one of Windows.
+    damaged = text.count("\N{REPLACEMENT CHARACTER}")
+    is_utf8 = sum(not character.isascii() for character in text) >= 2 * damaged
+    return text if is_utf8 else data.decode("cp1252", errors="replace")
+
+
+def read_text(path: Path) -> str:
+    """However an editor saved it: with composed accents, and no byte order marks."""
+    text = decode(path.read_bytes()).replace("\N{BYTE ORDER MARK}", "").rstrip("\x1a")
+    return unicodedata.normalize("NFC", text)
 
 
 def read_lines(path: Path | None) -> list[bytes]:
-    text = "\n".join(topics.values()) if path is None else decode(path.read_bytes())
+    text = "\n".join(topics.values()) if path is None else read_text(path)
     lines = [line.strip().encode()[:LENGTH] for line in text.splitlines() if line.strip()]
     if not lines:
         raise ValueError("it has no lines of text")
