@@ -157,6 +157,13 @@ def test_dropout_can_draw_the_numbers_of_plain_keras(seed, random):
     assert_same_run(lambda: classifier(layers.Dropout(0.5, seed=seed)), random=random)
 
 
+def test_a_seeded_draw_is_held_whole_and_the_error_says_what_it_needs():
+    model = wb.keras.wrap(classifier(layers.Dense(1024), layers.Dropout(0.5, seed=1)), 2 * MIB)
+    with pytest.raises(wb.BudgetError, match="Dropout") as caught:
+        model.train_on_batch(np.tile(X, (20, 1)), np.tile(Y, 20))
+    assert caught.value.needed_bytes > caught.value.budget_bytes == 2 * MIB
+
+
 class Adversaries(keras.Model):
     """Its generator learns from the critic that the same step has just updated."""
 

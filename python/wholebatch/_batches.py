@@ -6,7 +6,8 @@ from typing import Any, Literal
 import torch
 
 from . import _trees
-from ._budget import Memory, Tree, budget, split
+from ._budget import Tree, budget, split
+from ._limits import Memory
 
 Parallel = Literal["batch", "tasks"] | None
 

@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from . import _hosts, distributed
 from ._batches import Parallel, Settings, split_each
-from ._budget import Memory, keep
+from ._budget import keep
 from ._hosts import Method
+from ._limits import Memory
 
 __all__ = ["wrap"]
 

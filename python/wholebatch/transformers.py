@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from . import _hosts, distributed
 from ._batches import Parallel, Settings, split_each
-from ._budget import Memory, keep
+from ._budget import keep
 from ._hosts import Method
+from ._limits import Memory
 
 __all__ = ["wrap"]
 

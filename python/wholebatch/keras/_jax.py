@@ -1,6 +1,5 @@
 """Keras on its JAX back end. Each step is a pure function, which `wholebatch.jax.wrap` takes."""
 
-import functools
 from typing import Any
 
 from .. import _hosts
@@ -22,7 +21,7 @@ class Adapter:
                 f"wholebatch.keras.wrap: {unknown[0]} is not an option on the JAX back end. It "
                 "takes micro_batch, in_dims and strict."
             )
-        self.wrap: Method = functools.partial(wrap, memory=memory, in_axes=in_axes, **options)
+        self.wrap: Method = lambda step: wrap(step, memory, in_axes=in_axes, **options)
         self.wrap(model.train_step)  # A bad option is reported here and not at the first step.
 
     def install(self) -> None:

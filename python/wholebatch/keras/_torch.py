@@ -13,8 +13,10 @@ import torch
 
 from .. import _hosts
 from .._batches import Settings, split_each
-from .._budget import Memory, keep
+from .._budget import keep
+from .._errors import BudgetError
 from .._hosts import Method
+from .._limits import Memory
 from .._modes import unrecorded
 from ._optimizers import explain_accumulation, optimizers_of
 
@@ -54,7 +56,7 @@ class Adapter:
         return result
 
     def _step(self, function: Function, batch: Any) -> Any:
-        with self.settings.block() as run:
+        with _whole_budget_errors(), self.settings.block() as run:
             result = keep(function([split_each(batch, self.settings.in_dims)]))
             keep([variable.value for variable in self.model.variables])  # The step may build them.
         self.model.report = run.report
@@ -81,6 +83,19 @@ class Adapter:
         return keras.tree.map_structure(lambda *parts: torch.cat(parts), *outputs)
 
 
+@contextlib.contextmanager
+def _whole_budget_errors() -> Iterator[None]:
+    """Keras rebuilds an error that leaves a layer from its message, and so drops its numbers."""
+    try:
+        yield
+    except BudgetError as error:
+        first = error
+        while not first.needed_bytes and isinstance(first.__context__, BudgetError):
+            first = first.__context__
+        error.needed_bytes, error.budget_bytes = first.needed_bytes, first.budget_bytes
+        raise
+
+
 def _is_from_keras(code: object) -> bool:
     return str(getattr(code, "__module__", "")).startswith("keras.")
 
@@ -90,6 +105,7 @@ def _ignores_update(model: Any) -> bool:
     metrics = [part for each in model.metrics for part in (each, *getattr(each, "metrics", ()))]
     functions = [metric._fn for metric in metrics if getattr(metric, "_fn", None)]
     methods = [model.train_step, model.compute_metrics, model.get_metrics_result]
+    methods.append(type(model).make_train_function)
     return model.optimizer is not None and all(map(_is_from_keras, methods + metrics + functions))
 
 
