@@ -219,6 +219,20 @@ def test_one_budget_that_is_too_small_fails_all(processes, memory, reads):
     processes.run(miss_the_budget, 3, memory, reads)
 
 
+def lack_the_spill_folder(group, folder):
+    def step(model):
+        train(model, splitter(group)(torch.randn(9, 4)))
+
+    spill = folder / "missing" if group.rank() == 2 else folder
+    return str(failure_of(group, step, make_model(), spill=spill))
+
+
+def test_a_bad_option_on_one_process_reaches_all(processes, tmp_path):
+    messages = processes.run(lack_the_spill_folder, 3, tmp_path)
+    assert all("is not a folder" in message for message in messages)
+    assert "rank 2" in messages[0]
+
+
 def go_on_after_an_error(group):
     def step(model):
         loss = train(model, splitter(group)(torch.randn(9, 4)))

@@ -13,7 +13,7 @@ import torch
 from . import _journal, _trees, _wrappers
 from ._errors import BudgetError
 from ._extension import _C
-from ._groups import checked_group
+from ._groups import announcing, checked_group
 from ._limits import Memory, checked_memory, checked_micro_batch
 from ._modes import DispatchMode, FunctionMode, Hooks, active_mode
 from ._report import Report, report_of
@@ -115,6 +115,18 @@ def _amount(memory: object) -> _C.Amount:
     return _C.Amount.parse(amount) if isinstance(amount, str) else _C.Amount.of_bytes(amount)
 
 
+def _spill_place(spill: object) -> bytes | None:
+    if spill is not None and not isinstance(spill, str | os.PathLike):
+        raise TypeError(f'wholebatch: spill must be a folder, "host" or None, not {spill!r}.')
+    return None if spill is None else os.fsencode(spill)
+
+
+def _draws_as_torch(random: object) -> bool:
+    if random not in ("counter", "torch"):
+        raise ValueError(f'wholebatch: random must be "counter" or "torch", not {random!r}.')
+    return random == "torch"
+
+
 class budget:
     """A block that runs one full-batch step inside a memory budget, with the full-batch result.
 
@@ -153,8 +165,6 @@ class budget:
         batch_across: "ProcessGroup | None" = None,
         enabled: bool = True,
     ) -> None:
-        if random not in ("counter", "torch"):
-            raise ValueError(f'wholebatch: random must be "counter" or "torch", not {random!r}.')
         # The options do not own the group.
         self._group = None if batch_across is None else checked_group(batch_across, "batch_across")
         if self._group is not None and not enabled and self._group.size() > 1:
@@ -163,16 +173,15 @@ class budget:
                 "the gradients of its own rows.",
                 stacklevel=2,
             )
-        if spill is not None and not isinstance(spill, str | os.PathLike):
-            raise TypeError(f'wholebatch: spill must be a folder, "host" or None, not {spill!r}.')
-        self._options = _C.Options(
-            _amount(memory),
-            checked_micro_batch(micro_batch),
-            None if spill is None else os.fsencode(spill),
-            bool(strict),
-            random == "torch",
-            self._group,
-        )
+        with announcing(self._group if enabled else None):
+            self._options = _C.Options(
+                _amount(memory),
+                checked_micro_batch(micro_batch),
+                _spill_place(spill),
+                bool(strict),
+                _draws_as_torch(random),
+                self._group,
+            )
         self._enabled = bool(enabled)
         self._session: _Session | None = None
         self._report: Report | None = None
@@ -192,7 +201,8 @@ class budget:
             )
         _journal.install_hooks(_current_journal)
         self._report = None
-        self._session = _Session(self._options, self._group)
+        with announcing(self._group):
+            self._session = _Session(self._options, self._group)
         try:
             self._session.start()
         except BaseException as error:

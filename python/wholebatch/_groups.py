@@ -1,8 +1,12 @@
 """Process groups, as users hand them over."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
+
+from ._extension import _C
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -21,3 +25,14 @@ def checked_group(group: object, name: str) -> "ProcessGroup":
         f"wholebatch: {name} must be a process group, such as torch.distributed.group.WORLD or a "
         f"device mesh's get_group(), but it is {group!r}."
     )
+
+
+@contextlib.contextmanager
+def announcing(group: "ProcessGroup | None") -> Iterator[None]:
+    """If the body raises, the group's other processes do too, at their next call of wholebatch."""
+    try:
+        yield
+    except BaseException as error:
+        if group is not None:
+            _C.announce_failure(error, group)
+        raise

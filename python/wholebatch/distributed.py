@@ -28,7 +28,7 @@ from torch import Tensor, nn
 
 from ._budget import _current_engine, _spans_processes
 from ._extension import _C
-from ._groups import checked_group
+from ._groups import announcing, checked_group
 from ._modes import unrecorded
 
 if TYPE_CHECKING:
@@ -110,11 +110,8 @@ def _checking_arguments(name: str, group: object) -> Iterator["ProcessGroup"]:
             f"wholebatch: {name} was called in a block with batch_across, which keeps gradients "
             "and buffers equal by itself. Leave the call out, or make it after the block."
         )
-    try:
+    with announcing(members):
         yield members
-    except BaseException as error:
-        _C.announce_failure(error, members)
-        raise
 
 
 def _checked_module(module: object) -> nn.Module:
