@@ -59,7 +59,7 @@ def measure(name, jitted):
     ("name", "how"),
     [
         ("transformer", "called"),
-        ("resnet", "called"),
+        pytest.param("resnet", "called", marks=pytest.mark.slow),
         *(pytest.param(name, "jitted", marks=pytest.mark.slow) for name in list(STEPS)[2:]),
     ],
 )
