@@ -126,6 +126,32 @@ def test_the_least_budget_that_plan_prints_is_enough_and_needed(lra, capsys):
         lra.main([*sizes, f"--memory={least - 2}MiB"])
 
 
+PUBLISHED_STEP = """
+import lra
+from wholebatch.demo import resident_peak
+
+lra.main(["--memory=4GiB", "--plan"])
+before = resident_peak()
+lra.main(["--memory=4GiB", "--steps=1"])
+print(f"resident {(resident_peak() - before) / 2**30:.3f} GiB")
+"""
+
+
+@pytest.mark.slow
+def test_a_step_of_the_published_size_fits_4_gib_as_predicted():
+    output = subprocess.check_output(
+        [sys.executable, "-c", PUBLISHED_STEP], cwd=EXAMPLES, text=True
+    )
+    print(output)
+    predicted, counted, resident = (
+        float(re.search(rf"{name} +([\d.]+) GiB", output)[1])
+        for name in ("predicted", "peak", "resident")
+    )
+    assert max(counted, resident) <= 4
+    assert predicted == pytest.approx(counted, rel=0.1)
+    assert predicted == pytest.approx(resident, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
