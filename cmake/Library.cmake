@@ -9,9 +9,9 @@ add_library(wholebatch SHARED ${scope_sources})
 add_library(wholebatch::wholebatch ALIAS wholebatch)
 target_link_libraries(wholebatch PUBLIC torch::core PRIVATE ${engine_objects})
 target_compile_features(wholebatch PUBLIC cxx_std_20)
-target_sources(wholebatch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
-               include/wholebatch/errors.h include/wholebatch/export.h include/wholebatch/options.h
-               include/wholebatch/report.h include/wholebatch/scope.h)
+set(headers distributed.h errors.h export.h options.h report.h scope.h)
+list(TRANSFORM headers PREPEND include/wholebatch/)
+target_sources(wholebatch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${headers})
 set_target_properties(wholebatch PROPERTIES INSTALL_RPATH ${torch_root}/lib)
 
 configure_file(cmake/wholebatchConfig.cmake.in wholebatchConfig.cmake @ONLY)

@@ -80,6 +80,7 @@ def test_an_install_in_a_clean_environment_runs_the_demo(tmp_path, source):
     python = tmp_path / "clean" / "bin" / "python"
     if source == "wheel":
         options = ["--no-build-isolation", "--no-deps", "--wheel-dir", tmp_path]
+        options.append("--config-settings=build-dir=build/wheel")
         run(sys.executable, "-m", "pip", "wheel", *options, ROOT)
         wanted = [*tmp_path.glob("*.whl"), f"torch=={torch.__version__.partition('+')[0]}"]
     else:

@@ -59,18 +59,23 @@ class Session final : public scope::Receiver, private Frontend {
 
   Report finish() {
     return with_block([&](Block& block) {
-      is_rehearsal_ ? block.rehearse() : block.commit();
+      try {
+        is_rehearsal_ ? block.rehearse() : block.commit();
+      } catch (...) {
+        abort(std::current_exception());
+        throw;
+      }
       return block.report();
     });
   }
 
-  /// Ends the block unless it has ended well.
-  void abort() noexcept {
+  /// Ends the block unless it has ended well. Other processes are told the cause.
+  void abort(const std::exception_ptr& cause = nullptr) noexcept {
     with_block([&](Block& block) {
       for (; block.is_open() && !optimizers_.empty(); optimizers_.pop_back()) {
         optimizers_.back().restore();
       }
-      block.abort();
+      block.abort(cause);
     });
   }
 
@@ -112,35 +117,29 @@ void for_each_in_scope(at::TensorList tensors, const Use& use) {
   }
 }
 
-std::vector<at::Tensor> split_together(std::vector<at::Tensor> tensors, int64_t dim) {
-  std::optional<int64_t> rows;
+bool has_dims(const at::Tensor& tensor) { return tensor.defined() && tensor.dim() > 0; }
+
+/// Those of the tensors that have dimensions.
+std::vector<Batched> batch_of(const std::vector<at::Tensor>& tensors, int64_t dim) {
   std::vector<Batched> members;
-  std::vector<size_t> places;
-  for_each_in_scope(tensors, [&](Block& /*block*/, const at::Tensor& tensor) {
-    if (tensor.dim() == 0) {
-      return;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    if (!has_dims(tensor)) {
+      continue;
     }
     if (dim < -tensor.dim() || dim >= tensor.dim()) {
       throw std::invalid_argument(c10::str("wholebatch: cannot split a tensor of the shape ",
                                            tensor.sizes(), " along dimension ", dim, "."));
     }
-    if (rows && *rows != tensor.size(dim)) {
+    if (!members.empty() && members[0].tensor.size(dim) != tensor.size(dim)) {
       throw std::invalid_argument(c10::str(
           "wholebatch: the tensors of one split must have the same number of rows, but have ",
-          *rows, " and ", tensor.size(dim), ". Split each batch in a call of its own."));
+          members[0].tensor.size(dim), " and ", tensor.size(dim),
+          ". Split each batch in a call of its own."));
     }
-    rows = tensor.size(dim);
-    places.push_back(&tensor - tensors.data());
-    members.push_back({tensor, dim, c10::str("tensor ", places.back())});
-  });
-  if (!members.empty()) {
-    const auto results =
-        Session::current()->with_block([&](Block& block) { return block.split(members); });
-    for (size_t i = 0; i < places.size(); ++i) {
-      tensors[places[i]] = results[i];
-    }
+    members.push_back({tensor, dim, c10::str("tensor ", i)});
   }
-  return tensors;
+  return members;
 }
 
 void keep_all(at::TensorList tensors) {
@@ -207,11 +206,18 @@ Report Scope::finish() {
 }
 
 at::Tensor split(at::Tensor tensor, int64_t dim) {
-  return split_together({std::move(tensor)}, dim)[0];
+  return wholebatch::split(std::vector{std::move(tensor)}, dim)[0];
 }
 
 std::vector<at::Tensor> split(std::vector<at::Tensor> tensors, int64_t dim) {
-  return split_together(std::move(tensors), dim);
+  if (Session* session = Session::current()) {
+    const std::vector<at::Tensor> marked =
+        session->with_block([&](Block& block) { return block.split(batch_of(tensors, dim)); });
+    for (auto next = marked.begin(); at::Tensor& tensor : tensors) {
+      tensor = has_dims(tensor) ? *next++ : tensor;
+    }
+  }
+  return tensors;
 }
 
 at::Tensor keep(at::Tensor tensor) {
