@@ -22,7 +22,7 @@ write_basic_package_version_file(wholebatchConfigVersion.cmake VERSION ${version
 
 # It is no part of a wheel.
 set(component COMPONENT cpp)
-if(Python_FOUND)
+if(SKBUILD)
   set_target_properties(wholebatch PROPERTIES EXCLUDE_FROM_ALL ON)
   list(APPEND component EXCLUDE_FROM_ALL)
 endif()
