@@ -563,6 +563,8 @@ def test_random_programs_give_the_result_of_one_process(processes, request):
 def check_options(group):
     with pytest.warns(UserWarning, match="own rows"):
         wb.budget(batch_across=group, enabled=False)
+    with pytest.warns(UserWarning, match="what split returns"), wb.budget(batch_across=group):
+        wb.split(torch.ones(3))
     with pytest.raises(ValueError, match="one process"):
         wb.verify(lambda x: x.sum(), torch.ones(3), model=nn.Linear(1, 1), batch_across=group)
     return from_all(group.rank(), group)

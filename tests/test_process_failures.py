@@ -97,7 +97,6 @@ def disagree(group, step):
     return type(error), str(error)
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("step", DISAGREEMENTS)
 def test_processes_that_disagree_all_say_how(processes, step):
     for kind, message in processes.run(disagree, 3, step):

@@ -168,11 +168,21 @@ struct Block::Parts final : record::Runner {
         body([&] {
           frontend.poll_now();
           if (peers) {
+            warn_if_batch_is_unused();
             peers->conclude();
           }
         });
       });
     });
+  }
+
+  /// In one process the result of `split` may be ignored, so this is an easy mistake.
+  void warn_if_batch_is_unused() {
+    if (!peers->own_rows().empty() && std::ranges::none_of(report().phases, &Phase::is_sweep)) {
+      frontend.warn(
+          "wholebatch: nothing was computed from the global batch. With batch_across, use what "
+          "split returns, as in x = wholebatch.split(x).");
+    }
   }
 
   Report report() {

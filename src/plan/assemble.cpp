@@ -193,11 +193,10 @@ class Assembler {
                 draft.footprints[i].at(micro_batch), is_op ? step.id : program_.slots[step.id].op);
     }
     live_ -= round.bucket_workspace;
-    // Costs are those of the global batch, as if all processes chose as this one does.
-    const int64_t pieces =
-        own.count > 0 ? (own.count + micro_batch - 1) / micro_batch * sweep.rows / own.count : 0;
+    // Costs are those of the global batch, as if all processes cut their rows as this one does.
+    const int64_t cuts = own.count > 0 ? (own.count - 1) / micro_batch * sweep.rows / own.count : 0;
     plan_.work += draft.work;
-    plan_.cost += draft.traffic + static_cast<double>(pieces) * draft.overhead;
+    plan_.cost += draft.traffic + static_cast<double>(cuts + 1) * draft.overhead;
     plan_.sweeps.push_back({sweep.rows, micro_batch, sweep.cause, {}, own});
   }
 
