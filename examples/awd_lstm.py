@@ -1,7 +1,7 @@
 """AWD-LSTM: a weight-dropped LSTM language model, trained with NT-ASGD in flat memory.
 
     python examples/awd_lstm.py ptb/ --memory 2GiB --checkpoint ptb.pt
-    python examples/awd_lstm.py book.txt --preset small --memory 32MiB
+    python examples/awd_lstm.py book.txt --preset small --memory 4MiB
 
 DATA is a folder in the Penn Treebank or WikiText layout, or one text file. The defaults are the
 Penn Treebank recipe of Merity, Keskar and Socher, "Regularizing and Optimizing LSTM Language
@@ -66,10 +66,17 @@ class Recipe:
 PRESETS = {
     "full": Recipe(),
     "small": Recipe(
-        embedding=64, hidden=128, layers=2, vocabulary=2000, epoch_steps=10, valid_tokens=5000
+        embedding=32,
+        hidden=64,
+        layers=2,
+        vocabulary=500,
+        bptt=35,
+        lr=10.0,
+        epoch_steps=40,
+        valid_tokens=3500,
     ),
 }
-EPOCHS = {"full": 500, "small": 150}
+EPOCHS = {"full": 500, "small": 140}
 
 
 class LanguageModel(nn.Module):

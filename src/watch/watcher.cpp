@@ -7,8 +7,8 @@ namespace wholebatch::watch {
 namespace {
 
 constexpr size_t kMostSamples = 2048;
-/// So that a leak from the start is found at the same step on any machine.
-constexpr int64_t kExactSteps = 32;
+/// For this long each block has an exact reading, so that an early leak is found on time anywhere.
+constexpr int64_t kExactSteps = 16;
 
 /// The least rise a step that is worth a search. Counts are exact, and the heap has some noise.
 double least_rate(size_t gauge) {
@@ -47,7 +47,8 @@ Watcher::Watcher(Locate locate, Gauges::CountObjects count_objects)
 
 std::optional<Verdict> Watcher::step(int64_t probes, Objects& objects) {
   ++step_;
-  const bool is_exact = (search_ && search_->end_step(step_)) || step_ <= kExactSteps;
+  const bool is_exact = (search_ && search_->end_step(step_)) ||
+                        (step_ <= kExactSteps && step_ % block_steps(0) == 1);
   const Reading reading = gauges_.read(is_exact);
   HostCount::next_step();
   Reading level = without_footprint(reading) - start_;
