@@ -63,7 +63,7 @@ def one_long_batch():
     trainer.step(2, 2)  # Loads the kernels, and makes the optimizer's state.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = resident_bytes()
-    reports = [trainer.step(64, length) for length in (100, 101, 102, 1000, 103, 104)]
+    reports = [trainer.step(80, length) for length in (100, 101, 102, 1000, 103, 104)]
     return {
         "growth": resident_bytes("VmHWM") - before,
         "unsplit": reports[3].unsplit_bytes,

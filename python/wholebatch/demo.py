@@ -48,7 +48,7 @@ class LanguageModel(nn.Module):
 
 
 def plain(model: nn.Module, tokens: Tensor, memory: str) -> float:
-    loss = model(tokens)
+    loss: Tensor = model(tokens)
     loss.backward()
     return loss.item()
 
@@ -64,7 +64,7 @@ def accumulation_loop(model: nn.Module, tokens: Tensor, memory: str) -> float:
 
 def wholebatch(model: nn.Module, tokens: Tensor, memory: str) -> float:
     with wb.budget(memory):
-        loss = model(wb.split(tokens))
+        loss: Tensor = model(wb.split(tokens))
         loss.backward()
     return loss.item()
 

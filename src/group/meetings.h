@@ -72,7 +72,7 @@ class Meetings {
 
   /// Runs `body`, and announces what it throws.
   template <class Body>
-  auto announcing(Body body) {
+  auto announcing(const Body& body) {
     try {
       return body();
     } catch (...) {

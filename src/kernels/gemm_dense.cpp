@@ -42,7 +42,7 @@ template <class T, int64_t kBytes, int64_t kVectors, int64_t kWidth, bool kPacke
   using Lanes = Vector<T, kBytes>;
   for (const T* row : strip.result) {
     for (int64_t byte = 0; byte <= kVectors * kBytes; byte += kCacheLine) {
-      __builtin_prefetch(row + first + byte / sizeof(T), 1);
+      __builtin_prefetch(row + first + elements_in<T>(byte), 1);
     }
   }
   Lanes sums[kRows][kVectors] = {};  // NOLINT(*-avoid-c-arrays): std::array drops the attributes
@@ -119,7 +119,10 @@ class Blocked {
 
   template <int64_t kHalves>
   Tile tile() const {
-    return packs_left_ ? Tiles::template tile<kHalves, true> : Tiles::template tile<kHalves, false>;
+    if (packs_left_) {
+      return Tiles::template tile<kHalves, true>;
+    }
+    return Tiles::template tile<kHalves, false>;
   }
 
   void run_band(const Gemm<T>& band) {

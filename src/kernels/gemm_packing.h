@@ -22,6 +22,11 @@ namespace wholebatch::ops {
 
 inline constexpr int64_t kCacheLine = 64;
 
+template <class T>
+constexpr int64_t elements_in(int64_t bytes) {
+  return bytes / int64_t{sizeof(T)};
+}
+
 template <class T, int64_t kBytes>
 struct VectorOf {
   using Type [[gnu::vector_size(kBytes), gnu::aligned(sizeof(T)), gnu::may_alias]] = T;

@@ -75,8 +75,8 @@ template <class T, int64_t kBytes, int64_t kDepth>
       continue;
     }
     for (int64_t byte = 0; byte < kVectors * kBytes; byte += kCacheLine) {
-      __builtin_prefetch(slice.addend[row + kRowsAhead] + byte / sizeof(T));
-      __builtin_prefetch(slice.result[row + kRowsAhead] + byte / sizeof(T), 1);
+      __builtin_prefetch(slice.addend[row + kRowsAhead] + elements_in<T>(byte));
+      __builtin_prefetch(slice.result[row + kRowsAhead] + elements_in<T>(byte), 1);
     }
     Lanes sums[kVectors] = {};  // NOLINT(*-avoid-c-arrays): std::array drops the attributes
     for (const T* left = slice.left + row * kDepth; mask != 0; mask &= mask - 1) {

@@ -3,6 +3,7 @@
 #include <ATen/Dispatch.h>
 #include <ATen/Parallel.h>
 
+#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -51,7 +52,7 @@ WHOLEBATCH_VECTORISED void pool_plane(T* values, int64_t* indices, const T* plan
       const T value = plane[tap[i]];
       const T best = values[i];
       const int64_t index = indices[i];
-      const bool wins = (value > best) | (value != value);
+      const bool wins = (value > best) | std::isnan(value);
       values[i] = wins ? value : best;
       indices[i] = wins ? int64_t{tap[i]} : index;
     }

@@ -30,7 +30,7 @@ template <class T, int kLowering = 0>
   constexpr int kMantissa = Limits::digits - 1;
   constexpr T kLn2 = std::numbers::ln2_v<T>;
   // ln 2 in two parts, of which the first has so few bits that its multiples are exact.
-  constexpr T kLn2High = 0x1.63p-1;
+  constexpr T kLn2High = 0x1.63p-1;  // NOLINT(modernize-use-std-numbers)
   constexpr auto kLn2Low = static_cast<T>(-2.121944400546905827679e-4);
   // Adding this rounds to an integer, and leaves the exponent field of its power in the low bits.
   constexpr auto kRounder =

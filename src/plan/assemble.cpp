@@ -238,7 +238,7 @@ class Assembler {
   const std::vector<OpCost>& costs_;
   const std::vector<Draft>& drafts_;
   bool spill_wholes_;
-  Limits limits_;
+  const Limits& limits_;
   std::vector<State> states_;
   /// For each stage, the slots that it reads or makes.
   std::vector<std::vector<Use>> uses_;

@@ -116,7 +116,7 @@ class Miniature {
   /// Ones, which nothing refuses, except that indices are zeros. A weight serves as it is.
   at::Tensor stand_in(int32_t operand, plan::Shape sizes) const {
     const Position position = whole_.operand_positions[operand];
-    const at::Tensor given = tensor_at(call_.arguments(), position);
+    at::Tensor given = tensor_at(call_.arguments(), position);
     if (given.is_floating_point() && given.sizes() == at::IntArrayRef(sizes) &&
         !info_.writes[position.index] && has_data(given)) {
       return given;
@@ -133,6 +133,7 @@ class Miniature {
 
   Stack small_arguments() const {
     std::vector<plan::Shape> sizes;
+    sizes.reserve(whole_.operand_types.size());
     for (const TensorType& type : whole_.operand_types) {
       sizes.push_back(type.geometry.sizes);
     }

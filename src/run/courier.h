@@ -17,7 +17,7 @@
 namespace wholebatch::run {
 
 /// Another process has withdrawn from the run.
-struct Recalled {};
+struct Recalled : std::exception {};
 
 /// The executor's whole values.
 class Wholes {

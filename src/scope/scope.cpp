@@ -191,6 +191,7 @@ Scope::Scope(int64_t bytes, Options options, std::source_location where)
 Scope::Scope(std::string_view memory, Options options, std::source_location where)
     : Scope(with_memory(std::move(options), Amount::parse(memory)), where) {}
 
+// NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): it throws only if nothing else is unwinding
 Scope::~Scope() noexcept(false) {
   if (state_ && std::uncaught_exceptions() == state_->exceptions) {
     finish();

@@ -78,6 +78,7 @@ class Comparison {
     }
     const auto below = tensors_below(claims);
     std::vector<Growth> growths;
+    growths.reserve(claims.size());
     for (const auto& [id, kind] : claims) {
       growths.push_back(kind == Kind::History ? history(id) : describe(id, kind, below.at(id)));
     }

@@ -95,7 +95,9 @@ class Counter final : public c10::Allocator {
     totals_.bytes += sign * allocation.bytes;
     totals_.pooled_bytes += allocation.is_pooled ? sign * allocation.bytes : 0;
     totals_.allocations += sign;
-    if ((cohorts_[allocation.step] += sign) == 0) {
+    auto& cohort = cohorts_[allocation.step];
+    cohort += sign;
+    if (cohort == 0) {
       cohorts_.erase(allocation.step);
     }
     totals_.cohorts = std::ssize(cohorts_);

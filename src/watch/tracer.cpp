@@ -64,7 +64,7 @@ class Observer {
     const std::scoped_lock lock(mutex_);
     tracers_.push_back(&tracer);
     locate_ = tracer.locate_;
-    if (!handle_) {
+    if (handle_ == at::INVALID_CALLBACK_HANDLE) {
       handle_ = at::addGlobalCallback(at::RecordFunctionCallback(start, end)
                                           .needsInputs(true)
                                           .needsOutputs(true)
@@ -75,7 +75,7 @@ class Observer {
   void remove(Tracer& tracer) {
     const std::scoped_lock lock(mutex_);
     if (std::erase(tracers_, &tracer) > 0 && tracers_.empty()) {
-      at::removeCallback(std::exchange(handle_, std::nullopt).value());
+      at::removeCallback(std::exchange(handle_, at::INVALID_CALLBACK_HANDLE));
       locate_ = nullptr;
     }
   }
@@ -162,7 +162,7 @@ class Observer {
   std::mutex mutex_;
   std::vector<Tracer*> tracers_;
   std::atomic<Locate> locate_ = nullptr;
-  std::optional<at::CallbackHandle> handle_;
+  at::CallbackHandle handle_ = at::INVALID_CALLBACK_HANDLE;
 };
 
 void Tracer::begin_step(bool is_traced) {

@@ -21,7 +21,7 @@ std::vector<Trend::Rise> Trend::add(int64_t value, double least_rate) {
         rises.push_back({scale, *rate, open.low});
       }
     }
-    std::shift_left(blocks.begin(), blocks.end(), 1);
+    std::ranges::rotate(blocks, blocks.begin() + 1);
     open = {};
   }
   return rises;

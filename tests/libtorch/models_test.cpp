@@ -76,7 +76,9 @@ TEST(fused_attention_is_exact) {
 
 TEST(recurrent_layers_are_exact) {
   const auto last_output = [](const Tensor& x) {
-    return [x](auto& model) { return std::get<0>(model->forward(wholebatch::split(x, 1)))[-1].abs().mean(); };
+    return [x](auto& model) {
+      return std::get<0>(model->forward(wholebatch::split(x, 1)))[-1].abs().mean();
+    };
   };
   const auto two_layers = nn::LSTMOptions(4, 6).num_layers(2).bidirectional(true);
   expect_exact(nn::LSTM(two_layers), last_output(torch::randn({5, kRows, 4})));  // oneDNN's.

@@ -91,6 +91,7 @@ void add_node(plan::Graph& graph, const std::string& name, const std::vector<PyO
 auto reshape_factors(const plan::Shape& from, const plan::Shape& to) {
   std::vector<std::tuple<int64_t, int32_t, int64_t, int32_t, int64_t>> found;
   const plan::Rule rule = plan::view_rule(plan::contiguous(from, 1), plan::contiguous(to, 1));
+  found.reserve(rule.factors.size());
   for (const auto& [size, operands, results] : rule.factors) {
     found.emplace_back(size, operands[0].dim, operands[0].inner, results[0].dim, results[0].inner);
   }
