@@ -41,6 +41,7 @@ def matrix(*shape, dtype, transposed=False, zeros=0.0):
 # Around the edges of tiles, panels, slices and blocks, for both widths of vector.
 SHAPES = [(1, 1, 1), (7, 3, 5), (12, 1, 8), (13, 65, 17), (67, 257, 33), (520, 70, 130)]
 SHAPES += [(30, 600, 256), (262, 49, 1100), (1100, 300, 24)]
+SHAPES += [(1, 785, 131), (2, 33, 3), (2, 300, 1030), (37, 1, 65), (5, 2, 130), (700, 2, 500)]
 
 
 @DTYPES
@@ -76,6 +77,32 @@ def test_a_zero_still_meets_what_is_not_finite(bad):
     assert_exact(lambda x, w: wb.split(x) @ w, x.index_fill(1, torch.tensor(3), bad), w)
     w[17, 5] = bad
     assert_exact(lambda x, w: wb.split(x) @ w, x, w)
+
+
+@pytest.mark.parametrize("micro_batch", [1, 2])
+@pytest.mark.parametrize("value", [1.0, math.inf, math.nan])
+def test_outer_products_add_up_over_the_batch(value, micro_batch):
+    def step(x, y):
+        x, y = wb.split((x, y))
+        return x.T @ y
+
+    x, y = matrix(7, 50, dtype=torch.float64, zeros=0.6), matrix(7, 70, dtype=torch.float64)
+    y[4, 9] = value
+    assert_exact(step, x, y, micro_batch=micro_batch)
+
+
+@DTYPES
+@pytest.mark.parametrize("shape", [(7, 8), (70, 33), (9, 40, 600), (5, 3, 4, 300)])
+def test_sums_over_leading_dimensions(shape, dtype):
+    def step(x, time_major):
+        x, time_major = wb.split(x), wb.split(time_major, dim=1)
+        leading = tuple(range(x.dim() - 1))
+        return x.sum(0), x.sum(leading, keepdim=True), x[1:].sum(0), time_major.sum((1, 0))
+
+    x = torch.rand(shape, dtype=dtype)
+    for micro_batch in (1, 3, 34):
+        with threads(2):
+            assert_exact(step, x, x.transpose(0, 1).contiguous(), micro_batch=micro_batch)
 
 
 @pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="BLAS multiplies")

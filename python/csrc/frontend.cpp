@@ -11,7 +11,7 @@ PythonFrontend::PythonFrontend(const py::object& hooks)
       pop_mode_(hooks.attr("pop_mode")),
       warn_(hooks.attr("warn")) {
   for (const py::handle folder : hooks.attr("library_folders")) {
-    library_folders_.push_back(folder.cast<std::string>());
+    library_folders_.push_back(folder.cast<py::str>());
   }
 }
 
@@ -64,17 +64,22 @@ void PythonFrontend::rethrow_interrupt() {
 }
 
 std::string PythonFrontend::where() {
-  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
-    // A file name need not be valid Unicode.
-    const auto file = frame.attr("f_code")
-                          .attr("co_filename")
-                          .attr("encode")("utf-8", "replace")
-                          .cast<std::string>();
-    if (std::ranges::none_of(library_folders_,
-                             [&](const std::string& folder) { return file.starts_with(folder); })) {
-      return file + ":" + py::str(frame.attr("f_lineno")).cast<std::string>();
+  const auto own = [](auto* object) {
+    return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
+  };
+  for (py::object held = own(PyThreadState_GetFrame(PyThreadState_Get())); held;) {
+    auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
+    const py::object code = own(PyFrame_GetCode(frame));
+    const py::handle file = reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename;
+    const auto holds_file = [&](py::handle folder) {
+      return PyUnicode_Tailmatch(file.ptr(), folder.ptr(), 0, PY_SSIZE_T_MAX, /*prefix*/ -1) == 1;
+    };
+    if (std::ranges::none_of(library_folders_, holds_file)) {
+      // A file name need not be valid Unicode.
+      return file.attr("encode")("utf-8", "replace").cast<std::string>() + ":" +
+             std::to_string(PyFrame_GetLineNumber(frame));
     }
+    held = own(PyFrame_GetBack(frame));
   }
   return "an autograd thread";
 }

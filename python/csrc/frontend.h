@@ -28,7 +28,7 @@ class PythonFrontend final : public Frontend {
   pybind11::object pop_mode_;
   pybind11::object warn_;
   /// Frames in files below these folders are not the user's.
-  std::vector<std::string> library_folders_;
+  std::vector<pybind11::str> library_folders_;
   std::chrono::steady_clock::time_point next_poll_;
 };
 

@@ -112,6 +112,9 @@ PYBIND11_MODULE(_C, module) {
   bind_rules(module);
   bind_watch(module);
   bind_distributed(module);
+  py::class_<Report>(module, "Report", py::module_local())
+      .def("to_json", &Report::to_json)
+      .def("to_table", &Report::to_table);
   py::class_<Engine>(module, "Engine")
       .def(py::init<const Options&, const py::object&>())
       .def("dispatch", dispatch)
@@ -133,9 +136,7 @@ PYBIND11_MODULE(_C, module) {
       .def("abort", [](Engine& engine,
                        py::handle error) { (*Engine::Turn(engine)).abort(failure_of(error)); })
       .def("is_open", [](Engine& engine) { return (*Engine::Turn(engine)).is_open(); })
-      .def("report_json", [](Engine& engine) { return (*Engine::Turn(engine)).report().to_json(); })
-      .def("report_table",
-           [](Engine& engine) { return (*Engine::Turn(engine)).report().to_table(); });
+      .def("report", [](Engine& engine) { return (*Engine::Turn(engine)).report(); });
   module.def("empty_cache", empty_cache);
 }
 

@@ -1,6 +1,7 @@
 """The block, and the functions that are called inside it."""
 
 import contextlib
+import functools
 import os
 import threading
 import warnings
@@ -51,14 +52,14 @@ class _Session:
         self.disconnect()
         self.entered.close()
 
-    def finish(self, rehearsal: bool) -> Report:
+    def finish(self, rehearsal: bool) -> _C.Report:
         for tensor in self.journal.state():
             self.engine.keep(tensor)
         if rehearsal:
             self.engine.rehearse()
         else:
             self.engine.commit()
-        return report_of(self.engine.report_json(), self.engine.report_table())
+        return self.engine.report()
 
     def abort(self, error: BaseException | None) -> None:
         """Ends the block unless it has ended well. Ctrl-C may have cut any earlier step short."""
@@ -108,11 +109,14 @@ def _after_fork_in_child() -> None:
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
+_parsed = functools.lru_cache(_C.Amount.parse)
+
+
 def _amount(memory: object) -> _C.Amount:
     amount = checked_memory(memory)
     if amount is None:
         return _C.Amount()
-    return _C.Amount.parse(amount) if isinstance(amount, str) else _C.Amount.of_bytes(amount)
+    return _parsed(amount) if isinstance(amount, str) else _C.Amount.of_bytes(amount)
 
 
 def _spill_place(spill: object) -> bytes | None:
@@ -184,11 +188,13 @@ class budget:
             )
         self._enabled = bool(enabled)
         self._session: _Session | None = None
-        self._report: Report | None = None
+        self._report: Report | _C.Report | None = None
 
     @property
     def report(self) -> Report | None:
         """What the block did. None until it has ended well, and with `enabled=False`."""
+        if isinstance(self._report, _C.Report):  # Most steps never ask.
+            self._report = report_of(self._report.to_json(), self._report.to_table())
         return self._report
 
     def __enter__(self) -> Self:

@@ -14,6 +14,9 @@ namespace wholebatch::ops {
 void product(const at::Tensor& result, const at::Tensor& addend, const at::Tensor& left,
              const at::Tensor& right);
 
+/// Adds each run of `total.numel()` elements of `input` to `total`. Both are contiguous.
+void add_rows(const at::Tensor& total, const at::Tensor& input);
+
 enum class Softmax : uint8_t {
   Plain,
   Safe,  ///< A row of minus infinity gives zeros.

@@ -92,4 +92,12 @@ void run_dense(const Gemm<T>& gemm, Instructions instructions);
 template <class T>
 void run_sparse(const Gemm<T>& gemm, Instructions instructions);
 
+/// For few rows. Both factors must run along the depth.
+template <class T>
+void run_dots(const Gemm<T>& gemm);
+
+/// For little depth. The right factor must not run along it, and must be finite if `skips_zeros`.
+template <class T>
+void run_outer(const Gemm<T>& gemm, bool skips_zeros);
+
 }  // namespace wholebatch::ops

@@ -27,6 +27,8 @@ constexpr int64_t kWorkForThread = 1 << 17;
 constexpr int64_t kWorkForSample = 1 << 21;
 /// With fewer rows, packing the right factor costs more than the product.
 constexpr int64_t kFewestRows = 12;
+/// The most rows, or the most depth, of a thin product.
+constexpr int64_t kThin = 2;
 /// BLAS shares a long depth among threads that would get less of the result than this.
 constexpr int64_t kFewestElementsForThread = 512;
 /// The time of the sparse loops as a share of the dense ones', with no zeros and with only zeros.
@@ -51,6 +53,11 @@ Processor find_processor() {
 }
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// The stride of a dimension, counted from the last, once the tensor is broadcast.
+int64_t broadcast_stride(const Tensor& tensor, int64_t dim) {
+  return -dim <= tensor.dim() && tensor.size(dim) != 1 ? tensor.stride(dim) : 0;
+}
 
 /// A matrix, or a batch of them.
 template <class T>
@@ -133,6 +140,8 @@ Tile cut_evenly(int64_t rows, int64_t columns, int64_t parts, int64_t width, boo
   return best.value();
 }
 
+enum class Loops : uint8_t { Dense, Sparse, Dots, Outer, SparseOuter };
+
 template <class T>
 class Product {
  public:
@@ -147,29 +156,32 @@ class Product {
         work_(result.numel() * left_.sizes[2]),
         threads_(std::clamp<int64_t>(work_ / kWorkForThread, 1, at::get_num_threads())) {}
 
-  bool suits_loops() const {
-    return left_.has_lines() && right_.has_lines() && result_.is_contiguous() && work_ > 0 &&
-           (rows_ >= kFewestRows || left_.sizes[2] < kFewestRows) &&
-           (threads_ == 1 || result_.numel() >= threads_ * kFewestElementsForThread);
+  /// Nothing if BLAS is faster.
+  std::optional<Loops> choose(bool has_tuned_blas) const {
+    if (!left_.has_lines() || !right_.has_lines() || !result_.is_contiguous() || work_ == 0 ||
+        (threads_ > 1 && result_.numel() < threads_ * kFewestElementsForThread)) {
+      return std::nullopt;
+    }
+    const int64_t depth = left_.sizes[2];
+    const bool is_wide = columns_ >= dense_width<T>(instructions_);
+    if (depth <= kThin && is_wide && right_.along() == 2) {
+      return is_finite(right_) ? Loops::SparseOuter : Loops::Outer;
+    }
+    if (rows_ < kFewestRows && depth >= kFewestRows) {
+      const bool are_dots = rows_ <= kThin && left_.along() == 2 && right_.along() == 1;
+      return are_dots && !has_tuned_blas ? std::optional(Loops::Dots) : std::nullopt;
+    }
+    if (is_sparse()) {
+      return Loops::Sparse;
+    }
+    return has_tuned_blas ? std::nullopt : std::optional(Loops::Dense);
   }
 
-  /// Zero times infinity is not zero, so the other factor is checked.
-  bool is_sparse() const {
-    const int64_t width = sparse_width<T>(instructions_);
-    if (work_ < kWorkForSample || 2 * columns_ < width) {
-      return false;
+  void run(Tensor addend, Loops loops) const {
+    if (addend.defined() && columns_ > 1 && broadcast_stride(addend, -1) != 1) {
+      addend = result_.copy_(addend);
     }
-    const double time = std::lerp(kSparseTimeFull, kSparseTimeEmpty, left_.share_of_zeros());
-    const auto padded = static_cast<double>(ceil_div(columns_, width) * width);
-    return time * padded < 0.9 * static_cast<double>(columns_) && is_finite(right_);
-  }
-
-  void run(Tensor addend, bool sparse) const {
-    if (addend.defined() && !addend.is_same(result_)) {
-      addend = addend.expand(result_.sizes());
-      addend = addend.stride(-1) == 1 ? addend : result_.copy_(addend);
-    }
-    const Tile tile = choose_tile(sparse);
+    const Tile tile = choose_tile(loops == Loops::Sparse);
     const int64_t across = ceil_div(columns_, tile.columns);
     const int64_t tiles = ceil_div(rows_, tile.rows) * across;
     // Who takes a tile has no effect on its sums.
@@ -181,12 +193,40 @@ class Product {
         const Gemm<T> part = gemm(task / tiles, addend)
                                  .part(row, column, std::min(tile.rows, rows_ - row),
                                        std::min(tile.columns, columns_ - column));
-        (sparse ? run_sparse<T> : run_dense<T>)(part, instructions_);
+        run_part(part, loops);
       }
     });
   }
 
  private:
+  /// Zero times infinity is not zero, so the other factor is checked.
+  bool is_sparse() const {
+    const int64_t width = sparse_width<T>(instructions_);
+    if (work_ < kWorkForSample || 2 * columns_ < width) {
+      return false;
+    }
+    const double time = std::lerp(kSparseTimeFull, kSparseTimeEmpty, left_.share_of_zeros());
+    const auto padded = static_cast<double>(ceil_div(columns_, width) * width);
+    return time * padded < 0.9 * static_cast<double>(columns_) && is_finite(right_);
+  }
+
+  void run_part(const Gemm<T>& part, Loops loops) const {
+    switch (loops) {
+      case Loops::Dense:
+        run_dense(part, instructions_);
+        break;
+      case Loops::Sparse:
+        run_sparse(part, instructions_);
+        break;
+      case Loops::Dots:
+        run_dots(part);
+        break;
+      case Loops::Outer:
+      case Loops::SparseOuter:
+        run_outer(part, loops == Loops::SparseOuter);
+    }
+  }
+
   Tile choose_tile(bool sparse) const {
     const int64_t parts = count_ >= 4 * threads_ ? 1 : threads_ / std::gcd(threads_, count_);
     const int64_t width = sparse ? sparse_width<T>(instructions_) : dense_width<T>(instructions_);
@@ -199,7 +239,7 @@ class Product {
 
   Gemm<T> gemm(int64_t matrix, const Tensor& addend) const {
     const auto rows_of = [&](const Tensor& tensor, auto* data) {
-      return Lines{data + matrix * tensor.stride(0), tensor.stride(-2)};
+      return Lines{data + matrix * broadcast_stride(tensor, -3), broadcast_stride(tensor, -2)};
     };
     return {rows_,
             columns_,
@@ -229,15 +269,11 @@ bool run_own_loops(const Tensor& result, const Tensor& addend, const Tensor& lef
   }
   return AT_DISPATCH_FLOATING_TYPES(result.scalar_type(), "product", [&] {
     const Product<scalar_t> product(result, left, right, processor.instructions.value());
-    if (!product.suits_loops()) {
-      return false;
+    const std::optional<Loops> loops = product.choose(processor.has_tuned_blas);
+    if (loops) {
+      product.run(addend, *loops);
     }
-    const bool sparse = product.is_sparse();
-    if (!sparse && processor.has_tuned_blas) {
-      return false;
-    }
-    product.run(addend, sparse);
-    return true;
+    return loops.has_value();
   });
 }
 

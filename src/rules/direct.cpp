@@ -44,6 +44,18 @@ void product(Builder& builder) {
   }
 }
 
+/// A sum over leading dimensions is added to its total with no result in between.
+void sum(Builder& builder) {
+  constexpr int64_t kFewestColumns = 8;  // With fewer, the loops have no vector to fill.
+  const std::vector<int64_t> dims = builder.dims("dim", builder.operand_geometry(0).rank());
+  if (is_contiguous(builder.kernel()) && builder.result_geometry(0).numel() >= kFewestColumns &&
+      std::ranges::max(dims) + 1 == std::ssize(dims)) {
+    builder.kernel().accumulate = [](const Tensor& total, const Stack& arguments) {
+      ops::add_rows(total, arguments[0].toTensor().contiguous());
+    };
+  }
+}
+
 /// Attaches a kernel that works along the last dimension, and may write over any operand.
 Describe along_rows(Kernel::Direct direct) {
   return [direct](Builder& builder) {
@@ -119,6 +131,7 @@ void add_direct(Table& table) {
     }
   };
   also({"mm.", "addmm.", "bmm.", "baddbmm."}, product);
+  also({"sum"}, sum);
   also({"_softmax"}, along_rows(softmax<Softmax::Plain>));
   also({"_safe_softmax"}, along_rows(softmax<Softmax::Safe>));
   also({"_log_softmax"}, along_rows(softmax<Softmax::Log>));
