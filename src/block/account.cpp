@@ -1,6 +1,7 @@
 #include "block/account.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "common/limits.h"
 
@@ -22,6 +23,23 @@ class ImaginaryMemory final : public run::Memory {
   void check() override {}
 };
 
+/// Asking the system can take a tenth of a small step. For a budget in bytes only a warning depends
+/// on the answer, so a recent one serves as long as it gives no cause for that.
+int64_t free_bytes_for(Amount amount, const run::Memory& memory) {
+  using Clock = std::chrono::steady_clock;
+  thread_local struct {
+    at::Device device = at::kMeta;
+    Clock::time_point expiry;
+    int64_t bytes = 0;
+  } recent;
+  const Clock::time_point now = Clock::now();
+  if (amount.bytes == 0 || amount.bytes > recent.bytes || memory.device() != recent.device ||
+      now >= recent.expiry) {
+    recent = {memory.device(), now + std::chrono::seconds(1), memory.free_bytes()};
+  }
+  return recent.bytes;
+}
+
 }  // namespace
 
 Account::Account(Amount amount) : amount_(amount), host_(run::host_memory()) { open(host_); }
@@ -29,7 +47,7 @@ Account::Account(Amount amount) : amount_(amount), host_(run::host_memory()) { o
 void Account::open(std::shared_ptr<run::Memory> memory) {
   memory_ = std::move(memory);
   peak_ = 0;
-  free_at_entry_ = memory_->free_bytes();
+  free_at_entry_ = free_bytes_for(amount_, *memory_);
   set_budget(budget_of(amount_, free_at_entry_));
 }
 

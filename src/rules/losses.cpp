@@ -21,15 +21,15 @@ Tensor wide_sum(const Tensor& terms) { return terms.sum(at::toOpMathType(terms.s
 /// Counted from the labels alone, so that the backward pass need not wait for the forward one.
 Tensor total_weight(const Call& call) {
   const Tensor self = call.tensor("self");
-  const Tensor target = call.tensor("target").to(at::kLong);
-  const Tensor ignored = target.eq(call.integer("ignore_index"));
+  const Tensor target = cast(call.tensor("target"), at::kLong);
+  const int64_t ignored = call.integer("ignore_index");
   if (!call.has("weight")) {
-    return ignored.logical_not().sum().to(at::toOpMathType(self.scalar_type()));
+    return cast(target.ne(ignored).sum(), at::toOpMathType(self.scalar_type()));
   }
   // A label out of range is left for the loss itself to report.
   const Tensor labels = target.clamp(0, self.size(1) - 1).reshape(-1);
   return wide_sum(call.tensor("weight").reshape(-1).index_select(0, labels).masked_fill(
-      ignored.reshape(-1), 0));
+      target.eq(ignored).reshape(-1), 0));
 }
 
 Returns lower_nll(const Call& call, Tracer& /*tracer*/) {
@@ -44,7 +44,7 @@ Returns lower_nll(const Call& call, Tracer& /*tracer*/) {
   }
   const Tensor weight = total_weight(call);
   const Tensor loss = reduction == kMean ? wide_sum(terms) / weight : wide_sum(terms);
-  return Stack{loss.to(self.scalar_type()), weight.to(self.scalar_type())};
+  return Stack{cast(loss, self.scalar_type()), cast(weight, self.scalar_type())};
 }
 
 void nll(Builder& builder) {

@@ -74,8 +74,8 @@ at::ScalarType parameter_dtype(const Call& call) {
 }
 
 std::tuple<Tensor, Tensor> running_statistics(const Call& call, double eps, at::ScalarType dtype) {
-  return {call.tensor("running_mean").to(dtype),
-          (call.tensor("running_var").to(dtype) + eps).rsqrt()};
+  return {cast(call.tensor("running_mean"), dtype),
+          (cast(call.tensor("running_var"), dtype) + eps).rsqrt()};
 }
 
 Returns batch_norm(const Call& call, double momentum, double eps) {
@@ -106,7 +106,7 @@ Returns batch_norm(const Call& call, double momentum, double eps) {
     return Stack{output, at::empty({0}, options), at::empty({0}, options)};
   }
   const at::ScalarType saved = input.is_cpu() ? parameter_dtype(call) : dtype;
-  return Stack{output, mean.to(saved), invstd.to(saved)};
+  return Stack{output, cast(mean, saved), cast(invstd, saved)};
 }
 
 /// `saved` names the arguments that hold the mean and the inverse deviation of training.
@@ -119,7 +119,7 @@ Returns batch_norm_backward(const Call& call, const Tensor& grad, std::array<con
   const at::ScalarType dtype = at::toOpMathType(input.scalar_type());
   const auto weight = call.optional_tensor("weight");
   const auto [mean, invstd] =
-      training ? std::tuple(call.tensor(saved[0]).to(dtype), call.tensor(saved[1]).to(dtype))
+      training ? std::tuple(cast(call.tensor(saved[0]), dtype), cast(call.tensor(saved[1]), dtype))
                : running_statistics(call, eps, dtype);
   const auto [weight_sum, bias_sum] = ops::batch_norm_sums(grad, input, mean, invstd);
   Tensor input_grad;
@@ -129,8 +129,8 @@ Returns batch_norm_backward(const Call& call, const Tensor& grad, std::array<con
   } else if (wanted[0]) {
     input_grad = ops::batch_norm_apply(grad, at::zeros_like(mean), invstd, weight, std::nullopt);
   }
-  return Stack{input_grad, wanted[1] ? weight_sum.to(parameter_dtype(call)) : Tensor(),
-               wanted[2] ? bias_sum.to(parameter_dtype(call)) : Tensor()};
+  return Stack{input_grad, wanted[1] ? cast(weight_sum, parameter_dtype(call)) : Tensor(),
+               wanted[2] ? cast(bias_sum, parameter_dtype(call)) : Tensor()};
 }
 
 Returns lower_native(const Call& call, Tracer& /*tracer*/) {
@@ -172,16 +172,16 @@ Returns lower_rms_backward(const Call& call, Tracer& /*tracer*/) {
   const auto wanted = call["output_mask"].toBoolList();
 
   const Tensor rstd = call.tensor("rstd");
-  const Tensor grad = call.tensor("grad_out").to(at::toOpMathType(input.scalar_type()));
+  const Tensor grad = cast(call.tensor("grad_out"), at::toOpMathType(input.scalar_type()));
   const Tensor normalised = input * rstd;
   Stack returns(2, Tensor());
   if (wanted[0]) {
     const Tensor scaled = weight ? grad * *weight : grad;
     const Tensor along = (scaled * normalised).mean(dims, /*keepdim=*/true);
-    returns[0] = ((scaled - normalised * along) * rstd).to(input.scalar_type());
+    returns[0] = cast((scaled - normalised * along) * rstd, input.scalar_type());
   }
   if (wanted[1] && weight) {
-    returns[1] = (grad * normalised).sum_to_size(shape).to(weight->scalar_type());
+    returns[1] = cast((grad * normalised).sum_to_size(shape), weight->scalar_type());
   }
   return returns;
 }

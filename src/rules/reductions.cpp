@@ -79,7 +79,8 @@ Returns lower_mean(const Call& call, Tracer& tracer) {
   for (const int64_t dim : dims) {
     count *= self.size(dim);
   }
-  return Stack{self.sum(dims, call.flag("keepdim"), at::toOpMathType(dtype)).div(count).to(dtype)};
+  return Stack{
+      cast(self.sum(dims, call.flag("keepdim"), at::toOpMathType(dtype)).div(count), dtype)};
 }
 
 Lowering variance(bool root, bool with_mean) {
@@ -114,14 +115,14 @@ Returns lower_norm(const Call& call, Tracer& tracer) {
   const bool keepdim = call.flag("keepdim");
   const char* order_name = call.has("ord") ? "ord" : "p";
   const double order = call.has(order_name) ? call.number(order_name) : 2;
-  const at::Tensor sizes = self.to(at::toOpMathType(dtype)).abs();
+  const at::Tensor sizes = cast(self, at::toOpMathType(dtype)).abs();
   if (std::isinf(order)) {
-    return Stack{(order > 0 ? sizes.amax(dims, keepdim) : sizes.amin(dims, keepdim)).to(dtype)};
+    return Stack{cast(order > 0 ? sizes.amax(dims, keepdim) : sizes.amin(dims, keepdim), dtype)};
   }
   if (order == 0) {
-    return Stack{sizes.ne(0).sum(dims, keepdim).to(dtype)};
+    return Stack{cast(sizes.ne(0).sum(dims, keepdim), dtype)};
   }
-  return Stack{sizes.pow(order).sum(dims, keepdim).pow(1 / order).to(dtype)};
+  return Stack{cast(sizes.pow(order).sum(dims, keepdim).pow(1 / order), dtype)};
 }
 
 /// With equal bounds, the range is that of the data.

@@ -87,6 +87,11 @@ bool draws_by_counter(const Call& call, Tracer& tracer);
 /// Whether the engine's own loops take such elements.
 bool has_loops(const Element& element);
 
+/// `tensor.to(dtype)`, which in a lowering goes through the front end even if it does nothing.
+inline at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+}
+
 /// The meta kernel of a backward operator that returns the contiguous gradient of "self".
 Stack like_self(const Call& call);
 
