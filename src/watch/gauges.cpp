@@ -91,22 +91,29 @@ std::vector<Accelerator> read_accelerators() {
 
 }  // namespace
 
-Reading Gauges::read(bool is_exact) {
+Reading Gauges::read_tensors() {
   const HostCount::Totals host = HostCount::totals();
-  const Pages pages = read_pages();
   Reading& now = last_;
   now[Gauge::HostBytes] = host.bytes;
   now[Gauge::HostAllocations] = host.allocations;
   now[Gauge::Cohorts] = host.cohorts;
-  now[Gauge::Resident] = pages.resident - host.bytes;
   now[Gauge::DeviceBytes] = now[Gauge::DeviceAllocations] = 0;
   for (const Accelerator& accelerator : read_accelerators()) {
     now[Gauge::DeviceBytes] += accelerator.bytes;
     now[Gauge::DeviceAllocations] += accelerator.allocations;
   }
+  return now;
+}
+
+Reading Gauges::read(bool is_exact) {
+  read_tensors();
+  const HostCount::Totals host = HostCount::totals();
+  const Pages pages = read_pages();
+  Reading& now = last_;
+  now[Gauge::Resident] = pages.resident - host.bytes;
   if (const auto start = std::chrono::steady_clock::now(); is_exact || start >= next_walk_) {
     constexpr std::chrono::microseconds kSlow(200);
-    constexpr int kRestPerWalk = 200;
+    constexpr int kRestPerWalk = 400;
     const Heap heap = read_heap();
     now[Gauge::Objects] = count_objects_();
     const auto cost = std::chrono::steady_clock::now() - start;

@@ -18,12 +18,15 @@ enum class Gauge : uint8_t {
   Cohorts,      ///< Past steps that left a CPU tensor. Batch sizes do not move it.
   DeviceBytes,  ///< Of tensors on all accelerators.
   DeviceAllocations,
-  Probes,     ///< The caller's own count.
-  Heap,       ///< In use from malloc, other than by tensors. Autograd's nodes are here.
-  Resident,   ///< Anonymous and shared pages, other than those of tensors.
-  Mapped,     ///< Address space that malloc did not take. Batches from other processes are here.
-  Objects,    ///< The number of the front end's objects.
-  WholeHeap,  ///< It only corroborates `Heap`, and starts no search.
+  Probes,   ///< The caller's own count.
+  Heap,     ///< In use from malloc, other than by tensors. Autograd's nodes are here.
+  Mapped,   ///< Address space that malloc did not take. Batches from other processes are here.
+  Objects,  ///< The number of the front end's objects.
+  // The rest start no search.
+  WholeHeap,  ///< It corroborates `Heap`.
+  /// Anonymous and shared pages, other than those of tensors. It corroborates `Mapped`, and on its
+  /// own rises and falls with malloc's fragmentation.
+  Resident,
   End,
 };
 
@@ -38,6 +41,8 @@ class Gauges {
   /// Heaps are counted by walking them. Where that is slow, a reading that need not be exact
   /// repeats their last figures.
   Reading read(bool is_exact);
+  /// Reads only the counters of tensors, which cost little. The others repeat their last figures.
+  Reading read_tensors();
 
  private:
   CountObjects count_objects_;

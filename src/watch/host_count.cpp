@@ -3,12 +3,12 @@
 #include "watch/host_count.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/flat_hash_map.h>
 #include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <mutex>
-#include <unordered_map>
 
 #include "run/memory.h"
 
@@ -59,7 +59,7 @@ class Counter final : public c10::Allocator {
 
   bool includes(const void* data) {
     const std::scoped_lock lock(mutex_);
-    return allocations_.contains(data);
+    return allocations_.count(data) > 0;
   }
 
  private:
@@ -84,8 +84,9 @@ class Counter final : public c10::Allocator {
     Counter& counter = get();
     {
       const std::scoped_lock lock(counter.mutex_);
-      if (const auto node = counter.allocations_.extract(data)) {
-        counter.count(node.mapped(), -1);
+      if (const auto found = counter.allocations_.find(data); found != counter.allocations_.end()) {
+        counter.count(found->second, -1);
+        counter.allocations_.erase(found);
       }
     }
     counter.pool_->raw_deallocate(data);
@@ -108,9 +109,9 @@ class Counter final : public c10::Allocator {
   std::mutex mutex_;
   int64_t step_ = 0;
   HostCount::Totals totals_;
-  std::unordered_map<const void*, Allocation> allocations_;
+  ska::flat_hash_map<const void*, Allocation> allocations_;
   /// The number of live allocations, by the step that made them.
-  std::unordered_map<int64_t, int64_t> cohorts_;
+  ska::flat_hash_map<int64_t, int64_t> cohorts_;
 };
 
 }  // namespace

@@ -15,8 +15,6 @@ double least_rate(size_t gauge) {
   switch (static_cast<Gauge>(gauge)) {
     case Gauge::Heap:
       return 512;
-    case Gauge::Resident:
-      return 32 << 10;
     case Gauge::Mapped:
       return 2 << 10;
     case Gauge::Objects:
@@ -47,9 +45,10 @@ Watcher::Watcher(Locate locate, Gauges::CountObjects count_objects)
 
 std::optional<Verdict> Watcher::step(int64_t probes, Objects& objects) {
   ++step_;
-  const bool is_exact = (search_ && search_->end_step(step_)) ||
-                        (step_ <= kExactSteps && step_ % block_steps(0) == 1);
-  const Reading reading = gauges_.read(is_exact);
+  const bool begins_block = step_ % block_steps(0) == 1;
+  const bool is_exact =
+      (search_ && search_->end_step(step_)) || (step_ <= kExactSteps && begins_block);
+  const Reading reading = search_ || begins_block ? gauges_.read(is_exact) : gauges_.read_tensors();
   HostCount::next_step();
   Reading level = without_footprint(reading) - start_;
   level[Gauge::Probes] = probes;
