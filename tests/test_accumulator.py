@@ -125,6 +125,9 @@ def test_a_block_that_fails_leaves_the_window_as_it_was():
             raise KeyError
         with wb.budget(micro_batch=2):
             feed(model, accumulator, [wb.split(batch)])
+    with pytest.raises(KeyError), wb.budget():
+        accumulator.flush()
+        raise KeyError
     feed(twin, plain, stream())
     assert accumulator.flush() and plain.flush()
     assert_same(snapshot(model=model), snapshot(model=twin))
@@ -137,6 +140,7 @@ def test_bad_arguments_are_refused_and_lose_nothing():
     before, state = snapshot(model=model, state=accumulator.state_dict()), accumulator.state_dict()
     for error, match, call in [
         (TypeError, "expected an optimizer", lambda: Accumulator(model, 2)),
+        (TypeError, "LBFGS", lambda: Accumulator(torch.optim.LBFGS(model.parameters()), 2)),
         (TypeError, "an integer", lambda: Accumulator(accumulator.optimizer, 2.5)),
         (ValueError, "1 or more", lambda: Accumulator(accumulator.optimizer, 0)),
         (TypeError, "Name the weight", lambda: accumulator.step(32)),

@@ -143,6 +143,30 @@ def test_an_optimizer_may_call_the_closure_many_times():
     assert_same_run(Quasi, host={"max_epochs": 1})
 
 
+def test_an_accumulator_flushes_through_lightnings_wrapper():
+    class Streaming(Classifier):
+        def training_step(self, batch, _index):
+            self.manual_backward(self.network[0](batch[0]).sin().mean())
+            self.optimizers().step(weight=len(batch[0]))
+
+        def on_train_epoch_end(self):
+            self.optimizers().load_state_dict(self.optimizers().state_dict())
+            assert self.optimizers().flush()
+
+        def configure_optimizers(self):
+            return wb.optim.Accumulator(torch.optim.SGD(self.parameters(), 0.5), 5)
+
+    module, plain = Streaming(), Classifier()
+    module.automatic_optimization = False
+    fit(wb.lightning.wrap(lightning_trainer(), micro_batch=3), module)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.5)
+    for _ in range(2):
+        plain.network[0](rows().dataset.tensors[0]).sin().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(snapshot(network=module.network), snapshot(network=plain.network))
+
+
 def test_a_step_may_skip_its_batch():
     class Skipping(Classifier):
         def training_step(self, batch, index):

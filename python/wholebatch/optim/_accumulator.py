@@ -8,7 +8,9 @@ from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
+
+from .._budget import _current_journal
 
 _VERSION = 1
 
@@ -39,6 +41,11 @@ class Accumulator(Optimizer):
                 "wholebatch.optim.Accumulator: expected an optimizer, but got a "
                 f"{type(optimizer).__name__}. Write Accumulator(torch.optim.Adam(parameters), 8)."
             )
+        if isinstance(optimizer, LBFGS):
+            raise TypeError(
+                "wholebatch.optim.Accumulator: LBFGS computes the loss again and again, and a "
+                "window keeps only gradients. Give LBFGS a closure that opens a budget block."
+            )
         if isinstance(steps, bool) or not isinstance(steps, numbers.Integral):
             raise TypeError(
                 f"wholebatch.optim.Accumulator: steps must be an integer, not {steps!r}."
@@ -48,27 +55,33 @@ class Accumulator(Optimizer):
         # The whole window lives in `state`, which a block that fails puts back.
         self.__setstate__(
             {
-                "optimizer": optimizer,
+                "_inner": optimizer,
                 "steps": int(steps),
                 "defaults": optimizer.defaults,
                 "state": defaultdict(dict),
             }
         )
 
-    optimizer: Optimizer
+    # Lightning makes a subclass whose `optimizer` is this object, so the methods avoid that name.
+    _inner: Optimizer
     steps: int
     state: Any
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("optimizer", "steps", "defaults", "state")}
+        return {name: getattr(self, name) for name in ("_inner", "steps", "defaults", "state")}
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimizer that steps once for each window."""
+        return self._inner
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
+        return self._inner.param_groups
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = groups
+        self._inner.param_groups = groups
 
     @property
     def pending(self) -> int:
@@ -83,11 +96,11 @@ class Accumulator(Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.optimizer.add_param_group(param_group)
+        self._inner.add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the gradients of this mini-batch, and leaves the window as it is."""
-        self.optimizer.zero_grad(set_to_none)
+        self._inner.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None, *, weight: SupportsFloat = 1) -> Any:
         """Moves the gradients into the window, and steps the optimizer if that fills it.
@@ -120,6 +133,8 @@ class Accumulator(Optimizer):
 
         A window that is empty, or whose weights are all 0, has no mean and takes no step.
         """
+        if (journal := _current_journal()) is not None:
+            journal.remember_optimizer(self)
         total = math.fsum(self._weights)
         if total > 0:
             parameters = self._parameters()
@@ -129,7 +144,7 @@ class Accumulator(Optimizer):
                     summed = self.state.get(parameter, {}).get("sum")
                     mean = None if summed is None else summed / total
                     parameter.grad = None if mean is None else mean.to(parameter)
-                self.optimizer.step()
+                self._inner.step()
             finally:
                 for parameter, gradient in zip(parameters, waiting, strict=True):
                     parameter.grad = gradient
@@ -141,7 +156,7 @@ class Accumulator(Optimizer):
         windows = enumerate(self.state.get(parameter, {}) for parameter in self._parameters())
         return {
             "version": _VERSION,
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": self._inner.state_dict(),
             "steps": self.steps,
             "weights": self._weights,
             "sums": {index: window["sum"].clone() for index, window in windows if "sum" in window},
@@ -172,8 +187,10 @@ class Accumulator(Optimizer):
                 )
             state[parameter] = {"sum": summed.to(parameter.device, _sum_type(parameter), copy=True)}
         steps = int(state_dict["steps"])
-        self.optimizer.load_state_dict(state_dict["optimizer"])
-        self.steps, self.state = steps, defaultdict(dict, state)
+        self._inner.load_state_dict(state_dict["optimizer"])
+        self.steps = steps
+        self.state.clear()
+        self.state.update(state)
 
 
 def _checked_weight(weight: SupportsFloat) -> float:
