@@ -162,6 +162,31 @@ def test_second_order_maml_is_exact_in_a_block(float64):
     assert_exact(step, maml, torch.randn(3, 7, 4), micro_batch=3, random="torch")
 
 
+def test_a_layer_that_is_listed_twice_has_one_mask_and_keeps_its_parameter():
+    layer, x = nn.Linear(4, 4), torch.randn(5, 4)
+    weight = layer.weight
+    dropped = WeightDrop(nn.Sequential(layer, layer), ["1.weight", "0.weight"])
+    torch.manual_seed(1)
+    output = dropped(x)
+    torch.manual_seed(1)
+    masked = F.dropout(weight)
+    assert layer.weight is weight
+    assert torch.equal(output, F.linear(F.linear(x, masked, layer.bias), masked, layer.bias))
+
+
+def test_flat_weights_work_under_torch_func():
+    dropped, x = WeightDrop(flattened(nn.GRU(4, 4)), "weight_hh_l0"), torch.randn(5, 6, 4)
+
+    def loss(weights):
+        torch.manual_seed(1)
+        return torch.func.functional_call(dropped, weights, x)[0].sum()
+
+    weights = dict(dropped.named_parameters())
+    loss(weights).backward()
+    expected = {name: weight.grad for name, weight in weights.items()}
+    torch.testing.assert_close(torch.func.grad(loss)(weights), expected)
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"among \['weight_ih_l0', .* got \['weight_hh'\]"):
         WeightDrop(nn.LSTM(4, 3), ["weight_hh"], 0.5)

@@ -39,14 +39,15 @@ class WeightDrop(nn.Module):
         if isinstance(p, bool) or not isinstance(p, SupportsFloat) or not 0 <= p <= 1:
             raise ValueError(f"WeightDrop: p must be a probability from 0 to 1, not {p!r}.")
         self.module = module
-        self.names = tuple(dict.fromkeys([names] if isinstance(names, str) else names))
+        names = [names] if isinstance(names, str) else list(names)
         self.p = float(p)
         known = [name for name, _ in module.named_parameters(remove_duplicate=False)]
-        if not self.names or any(name not in known for name in self.names):
+        if not names or any(name not in known for name in names):
             raise ValueError(
                 f"WeightDrop: expected names among {known}, which are the parameters of this "
-                f"{type(module).__name__}, but got {list(self.names)}."
+                f"{type(module).__name__}, but got {names}."
             )
+        self.names = tuple(dict.fromkeys(_first_name(module, name) for name in names))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         rnns = {
@@ -77,6 +78,14 @@ class WeightDrop(nn.Module):
         return weight
 
 
+def _first_name(module: nn.Module, name: str) -> str:
+    """A layer may be listed twice. Swapped under both names, it would keep the masked weight."""
+    path, _, attribute = name.rpartition(".")
+    layer = module.get_submodule(path)
+    path = next(path for path, each in module.named_modules() if each is layer)
+    return f"{path}.{attribute}" if path else attribute
+
+
 def _restore_layout(rnn: nn.RNNBase) -> None:
     """`deepcopy` gives each weight a buffer of its own, and cuDNN would warn at every call."""
     weights = _rnn.weights_of(rnn)
@@ -90,7 +99,8 @@ def _prepare(rnn: nn.RNNBase, prefix: str, dropped: dict[str, Tensor]) -> dict[s
     """Points a recurrent layer at its weights for one call, and returns those that are not raw."""
     raw = _rnn.weights_of(rnn)
     new = {name: dropped[prefix + name] for name in raw if prefix + name in dropped}
-    if new and _rnn.is_flat(raw):
+    # The tensors of a `torch.func` transform show no buffer.
+    if new and _rnn.is_flat(raw) and all(torch.func.debug_unwrap(w) is w for w in raw.values()):
         new = _rnn.laid_out_like(raw, raw | new)
     _rnn.point_at(rnn, raw | new)
     return {prefix + name: weight for name, weight in new.items()}
