@@ -66,6 +66,32 @@ def maml_with_assigned_gradients(rank, _folder):
     return fit(Assigning(manual=True), [hosts.tasks(2)], rank, 1, parallel="tasks", in_dims=1)
 
 
+def maml_that_clips_in_a_hook(rank, _folder):
+    class Clipping(hosts.Maml):
+        def on_after_backward(self):
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+    options = {"parallel": "tasks", "in_dims": 1, "weight": lambda batch: len(batch[0])}
+    return fit(Clipping(), [hosts.tasks(3)], rank, 1, **options)
+
+
+def maml_with_an_idle_process(rank, _folder):
+    class Advised(hosts.Maml):
+        def training_step(self, batch, index):
+            if len(batch[0]) > 0:
+                return super().training_step(batch, index)
+            self.optimizers().zero_grad()
+            self.manual_backward(0 * sum(p.sum() for p in self.parameters()))
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+            self.optimizers().step()
+
+    options = {"parallel": "tasks", "in_dims": 1, "weight": lambda batch: len(batch[0])}
+    if rank is not None:
+        with pytest.raises(RuntimeError, match="must call manual_backward too"):
+            fit(hosts.Maml(manual=True), [hosts.tasks(3)], rank, 0, **options)
+    return fit(Advised(manual=True), [hosts.tasks(3)], rank, 0, **options)
+
+
 def trainer(rank, folder, parallel, side="right", **arguments):
     collator = functools.partial(hosts.collate, side=side)
     size = {"per_device_train_batch_size": 12 if rank is None else 6}
@@ -82,6 +108,8 @@ SCENARIOS = {
     "maml": functools.partial(maml, manual=False),
     "manual maml": functools.partial(maml, manual=True),
     "maml with assigned gradients": maml_with_assigned_gradients,
+    "maml that clips in a hook": maml_that_clips_in_a_hook,
+    "maml with an idle process": maml_with_an_idle_process,
     "trainer batch": functools.partial(trainer, parallel="batch", eval_strategy="epoch"),
     "trainer batch padded on the left": functools.partial(
         trainer, parallel="batch", side="left", average_tokens_across_devices=False

@@ -15,6 +15,7 @@ from ._batches import Parallel, Settings, split_each
 from ._budget import keep
 from ._hosts import Method
 from ._limits import Memory
+from ._modes import unrecorded
 
 __all__ = ["wrap"]
 
@@ -111,11 +112,16 @@ class _Adapter:
         return closure
 
     def _run_closure(self, batch: Any, closure: Method, *args: Any, **kwargs: Any) -> Any:
-        with self._block(self.parallel):
+        if self.parallel != "tasks":
+            with self._block(self.parallel):
+                return closure(*args, **kwargs)
+        gradients, strategy = self._averaged_on_use(batch), self.trainer.strategy
+        # It calls `on_after_backward`, which under DistributedDataParallel sees the average.
+        backward = functools.partial(gradients.call, strategy.backward)
+        with self._block(self.parallel), _hosts.replaced(strategy, "backward", backward):
             result = closure(*args, **kwargs)
-        if self.parallel == "tasks":
-            self._average_gradients(batch)
-            distributed.average_buffers(self.trainer.lightning_module)
+        gradients.average()
+        distributed.average_buffers(self.trainer.lightning_module)
         return result
 
     def _training_step(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,10 +130,7 @@ class _Adapter:
             return self._call_split(step, batch, *args, **kwargs)
         with self._block(self.parallel), contextlib.ExitStack() as stack:
             if self.parallel == "tasks":
-                average = functools.partial(self._average_gradients, batch)
-                stack.enter_context(
-                    _AveragedOnUse(module, average).watching(self.trainer.optimizers)
-                )
+                stack.enter_context(self._averaged_on_use(batch).watching(self.trainer.optimizers))
             result = self._call_split(step, batch, *args, **kwargs)
         if self.parallel == "tasks":
             distributed.average_buffers(self.trainer.lightning_module)
@@ -155,9 +158,9 @@ class _Adapter:
             keep([module.metric_state for module in modules if hasattr(module, "metric_state")])
         self.trainer.report = run.report
 
-    def _average_gradients(self, batch: Any) -> None:
+    def _averaged_on_use(self, batch: Any) -> "_AveragedOnUse":
         weight = 1 if self.weight is None else self.weight(batch)
-        distributed.average_gradients(self.trainer.lightning_module.parameters(), weight)
+        return _AveragedOnUse(self.trainer.lightning_module, weight)
 
 
 def _already_global(value: Tensor, **_: object) -> Tensor:
@@ -207,17 +210,21 @@ def _postponed_logs(results: Any, parallel: Parallel) -> Iterator[None]:
 
 
 class _AveragedOnUse(TorchFunctionMode):
-    """Averages a module's gradients when a manual step first looks at one after a backward pass.
+    """Averages a module's gradients when a step first looks at one after a backward pass.
 
     That is before clipping, however it is written, and once for any number of backward passes, so
     processes may have unequal numbers of tasks. Gradients that the step assigns itself are averaged
     when an optimizer steps.
     """
 
-    def __init__(self, module: torch.nn.Module, average: Callable[[], None]) -> None:
+    def __init__(self, module: torch.nn.Module, weight: float) -> None:
+        self.module, self.weight = module, weight
         self.parameters = {id(parameter) for parameter in module.parameters()}
-        self.send = average
         self.is_averaged = self.follows_backward = False
+
+    def call(self, function: Method, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
 
     @contextlib.contextmanager
     def watching(self, optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[None]:
@@ -228,11 +235,24 @@ class _AveragedOnUse(TorchFunctionMode):
         if self.follows_backward:
             self.average()
 
-    def average(self, *_: object) -> None:
-        if not self.is_averaged:
-            self.follows_backward = False
-            self.send()
-            self.is_averaged = True
+    def average(self, *_: object, is_look: bool = False) -> None:
+        if self.is_averaged:
+            return
+        # An empty gradient costs no bytes, and all processes get it if one has it.
+        with unrecorded():
+            looks, is_idle = flags = torch.empty(0), torch.empty(0)
+            looks.grad = torch.empty(0) if is_look else None
+            is_idle.grad = None if self.follows_backward else torch.empty(0)
+        self.follows_backward = False
+        distributed.average_gradients([*self.module.parameters(), *flags], self.weight)
+        if looks.grad is not None and is_idle.grad is not None:
+            raise RuntimeError(
+                "wholebatch: one process uses the gradients, as clipping does, while another has "
+                "run no backward pass and has gone on to the optimizer, so their weights would "
+                "differ. A process with no tasks must call manual_backward too, as on "
+                "0 * sum(p.sum() for p in self.parameters())."
+            )
+        self.is_averaged = True
 
     def __torch_function__(
         self,
@@ -247,5 +267,5 @@ class _AveragedOnUse(TorchFunctionMode):
             if func.__name__ == "__set__":
                 self.is_averaged = False
             elif self.follows_backward:
-                self.average()
+                self.average(is_look=True)
         return func(*args, **(kwargs or {}))
