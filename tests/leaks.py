@@ -330,6 +330,20 @@ def state_in_an_attribute(steps):
         loss.backward(retain_graph=True)
 
 
+@leak("hidden state", "states[0]")
+def state_in_a_bounded_deque(steps):
+    cell, states = nn.GRUCell(16, 16), collections.deque([None], maxlen=1)
+    for _ in steps:
+        states.append(cell(batch(), states[-1]))  # made
+
+
+@leak("tensors", "epochs[0]")
+def list_in_a_bounded_deque(steps):
+    epochs = collections.deque([[]], maxlen=2)
+    for _ in steps:
+        epochs[-1].append(torch.ones(KIB))  # made
+
+
 @leak("hidden state", "average")
 def moving_average_of_weights(steps):
     model, optimizer = setup()
@@ -540,6 +554,15 @@ def lists_trimmed_by_hand(steps):
         bank = torch.cat([bank, batch()])[-5000:]
         ring[step % 80] = batch()
         slots[step - step // 90 * 90] = batch()
+
+
+@clean
+def list_that_is_passed_over_once_full(steps):
+    samples = []
+    for _ in steps:
+        if len(samples) >= 100:
+            continue
+        samples.append(batch())
 
 
 class Replay:

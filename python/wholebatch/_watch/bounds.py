@@ -29,7 +29,8 @@ def room_left(links: list[Link]) -> int | None:
     """How many more items fit, if a container on the path states a bound."""
     for link in links:
         value: Any = link.value
-        if is_a(value, deque) and value.maxlen is not None:
+        # A path that goes on leads to one item, whose size the deque does not bound.
+        if is_a(value, deque) and value.maxlen is not None and link is links[-1]:
             return value.maxlen - len(value)
         if is_a(value, queue.Queue) and value.maxsize > 0:
             return value.maxsize
@@ -189,6 +190,10 @@ class _Scope:
             case ast.If(ast.Compare(size, [ast.Lt() | ast.LtE()], [limit]), body):
                 is_count = type(self._value(size)) is int and type(self._value(limit)) is int
                 return (is_count or self._is_length(size)) and any(map(self._is_addition, body))
+            case ast.If(
+                ast.Compare(size, [ast.GtE() | ast.Eq()], [limit]), [ast.Return() | ast.Continue()]
+            ) if type(count := self._value(limit)) is int and count > 1:
+                return self._is_length(size)
             case ast.If(ast.Compare(size, [ast.Gt() | ast.GtE()]), body, orelse):
                 adds_if_full = any(map(self._is_addition, body))
                 return self._is_length(size) and any(map(self._is_addition, orelse)) > adds_if_full

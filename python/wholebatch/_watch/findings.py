@@ -217,7 +217,8 @@ def _is_leak(suspect: _Suspect, saw_shapes_vary: bool, files: dict[str, ast.Modu
     """What seems to have a bound is a leak only if memory will run out first."""
     growth, links = suspect.growth, suspect.links
     if (stray := _stray_keys(links)) is not None:
-        return stray > 0  # Otherwise parameters are getting their first updates one by one.
+        # With no stray key, parameters are getting their first updates one by one.
+        return stray > 0 or growth["is_urgent"]
     if growth["kind"] == "aliases":
         return False
     if (room := room_left(links)) is not None:
