@@ -20,6 +20,7 @@ class Arena {
   char* allocate(size_t bytes);
   void free(char* data, size_t bytes);
 
+  int64_t used_bytes() const { return used_; }
   /// Resident bytes that no allocation uses.
   int64_t idle_bytes() const { return resident_ - used_; }
   /// Hands back idle chunks, highest first, until no more than `keep` idle bytes remain or no

@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <unordered_map>
@@ -20,6 +21,10 @@ constexpr size_t kAlignment = 64;
 constexpr size_t kLarge = size_t{512} << 10;
 /// Idle memory that is tolerated beyond the limit, since chunks that are partly used cannot go.
 constexpr int64_t kSlack = int64_t{6} << 20;
+
+/// How far the pool may outgrow the most that was in use, however large the budget. Fragmentation
+/// beyond that costs page faults instead.
+int64_t headroom(int64_t most_used) { return std::max(most_used / 32, int64_t{128} << 20); }
 
 /// One block's account. Its allocations can outlive it.
 struct Ledger {
@@ -66,8 +71,11 @@ class Pool final : public c10::Allocator {
     allocations_.emplace(data, Allocation{size, thread.ledger});
     ledger.used += static_cast<int64_t>(size);
     ledger.peak = std::max<int64_t>(ledger.peak, needed);
+    const int64_t used = small_.used_bytes() + large_.used_bytes();
+    most_used_ = std::max(most_used_, used);
     if (idle_bytes() > idle - static_cast<int64_t>(size)) {  // It touched new pages.
-      release_locked(std::max<int64_t>(ledger.limit - needed, 0));
+      release_locked(
+          std::clamp<int64_t>(ledger.limit - needed, 0, most_used_ + headroom(most_used_) - used));
     }
     return {data, data, free, at::kCPU};
   }
@@ -90,6 +98,7 @@ class Pool final : public c10::Allocator {
       arena->unmap_idle_regions();
       arena->release(0);
     }
+    most_used_ = 0;
   }
 
   int64_t idle() {
@@ -141,6 +150,7 @@ class Pool final : public c10::Allocator {
   Arena small_{size_t{64} << 10, size_t{64} << 20};
   Arena large_{size_t{2} << 20, size_t{4} << 30};
   std::unordered_map<void*, Allocation> allocations_;
+  int64_t most_used_ = 0;
 };
 
 class HostMemory final : public Memory {
