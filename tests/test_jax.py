@@ -1,6 +1,7 @@
 """Wrapped JAX steps give what the plain ones do."""
 
 import functools
+import itertools
 
 import flax.linen as nn
 import jax
@@ -14,6 +15,8 @@ from jax import lax
 import jax_support
 import wholebatch.jax as wbj
 from jax_support import assert_same, compare, integers, mlp, mlp_weights, normal, quick, x64  # noqa: F401
+from wholebatch.jax import _device, _graph, _rule
+from wholebatch.jax._rules.pointwise import all_but
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -63,12 +66,12 @@ def test_maml_over_tasks_with_its_inner_steps_in_a_scan():
 
 
 def test_a_loop_that_needs_the_whole_batch_is_unrolled_or_else_reported():
-    def centred(length):
+    def stack(length):
         layer = lambda h, w: (jnp.tanh((h - h.mean(0)) @ w), None)  # noqa: E731
         return gradient(lambda w, x: lax.scan(layer, x, jnp.stack([w] * length))[0])
 
-    assert len(compare(centred(2), W, X, in_axes=(None, 0)).sweeps) > 2
-    report = compare(centred(33), W / 4, X, in_axes=(None, 0), strict=False)
+    assert len(compare(stack(2), W, X, in_axes=(None, 0)).sweeps) > 2
+    report = compare(stack(33), W / 4, X, in_axes=(None, 0), strict=False)
     assert {op.name for op in report.whole_ops} == {"scan"}
 
 
@@ -157,6 +160,7 @@ LOSSES = {
         jax.grad(lambda w, row: jnp.tanh(row @ w).sum()), (None, 0)
     )(w, x),
     "segments": lambda w, x: jax.ops.segment_sum(x @ w, (x[:, 0] > 0).astype(int), 2),
+    "placed together": lambda w, x: jnp.dot(*jax.device_put((jnp.sin(x), w))),
     "a diagonal": lambda w, x: jnp.diag(jax.nn.log_softmax(x @ w @ x.T)),
 }
 
@@ -164,6 +168,34 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_gradient_needs_no_whole_op(name):
     assert set(passes(compare(gradient(LOSSES[name]), W, X, in_axes=(None, 0)))) == {3}
+
+
+def centred(z):
+    return jnp.sin(z - z.mean(0))
+
+
+TIES = {
+    "across rows": lambda h: h / jnp.abs(h).max(),
+    "within a row": lambda h: centred(h.max(1)),
+    "both": lambda h: h.max(1).min(0),
+    "segments": lambda h: jax.ops.segment_max(h, np.arange(len(h)) % 3, 3),
+    "ranks": lambda h: h[:, 0] * (h[:, 0, :1] >= h[:, 0, 0]).mean(1, keepdims=True),
+    "a difference": lambda h: jax.nn.relu(h - h.max(0)) + (h - h.min(0) > 0) * h,
+}
+
+
+@pytest.mark.parametrize("name", TIES)
+def test_a_value_equals_its_own_maximum_though_each_sweep_rounds_it_differently(name, monkeypatch):
+    counts = itertools.count()
+
+    def rounded(piece, operands):
+        return [piece.bind(operands)[0] * (1 + 1e-15 * next(counts))]
+
+    monkeypatch.setitem(_graph.TABLE, "tanh", lambda call: _rule.Rule(all_but(call, (), rounded)))
+    monkeypatch.setattr(_device, "measure", lambda *_: None)  # The plan is the same on any machine.
+    step = gradient(lambda w, x: TIES[name](jnp.tanh(jnp.sin(x @ w[0]) @ w[1])))
+    args = mlp_weights(4, 64, 8), normal(61, 16, 4)
+    compare(step, *args, in_axes=(None, 0), memory=110_000, micro_batch=None)
 
 
 def test_every_way_to_combine():
@@ -236,6 +268,31 @@ def test_nnx_modules_are_changed_in_place():
         return [step(model, optimizer, X) for _ in range(2)], nnx.state((model, optimizer))
 
     assert_same(train(wbj.wrap(step, in_axes=(None, None, 0), micro_batch=4)), train(step))
+
+
+def test_nnx_changes_of_structure_and_bare_variables_reach_the_caller():
+    def step(model, total, x):
+        total[...] += x.sum(0)
+        model.eval()
+        model.last = nnx.Variable(model(x).max())
+        del model.rngs
+        return {"model": model}
+
+    model, total = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Variable(jnp.ones(4))
+    result = wbj.wrap(step, in_axes=(None, None, 0), micro_batch=4)(model, total, X)
+    assert result["model"] is model and model.deterministic and not hasattr(model, "rngs")
+    assert_same([total[...], model.last[...]], [1 + X.sum(0), X.max()])
+
+
+def test_a_step_may_write_to_a_reference_that_it_closes_over():
+    total = jax.new_ref(jnp.ones(4))
+
+    def step(x):
+        total[...] += jnp.sin(x).sum(0)
+        return x * total[...]
+
+    wanted = 1 + np.sin(X).sum(0)
+    assert_same([wbj.wrap(step, in_axes=0, micro_batch=3)(X), total[...]], [X * wanted, wanted])
 
 
 def data_parallel_step(weights, key, x):

@@ -64,6 +64,16 @@ def test_a_new_number_needs_no_new_trace_unless_the_step_branches_on_it():
     assert [wrapped(n, np.ones(4)) for n in (1, 2)] == [1, 4]
 
 
+def test_a_number_that_jit_leaves_static_stays_a_number():
+    def step(decay, x):
+        return (1 - decay) * x.sum(), isinstance(decay, float)
+
+    wrapped = wbj.wrap(step, in_axes=(None, 0), micro_batch=2)
+    with jax.enable_x64(False):
+        found, wanted = (jax.jit(f, static_argnums=0)(0.9999, np.ones(4)) for f in (wrapped, step))
+    assert_same(found, wanted)
+
+
 def test_a_step_may_close_over_tracers_and_be_mapped():
     def outer(wrap):
         return jax.vmap(lambda w: wrap(lambda x: gradient(w, x))(X[:7]))

@@ -7,7 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -78,6 +80,20 @@ def test_a_draw_is_made_a_piece_at_a_time():
     shape = jax.ShapeDtypeStruct((1 << 17,), np.float32)
     report = wbj.plan(step, jax.random.key(0), shape, memory="8MiB", in_axes=(None, 0))
     assert report.peak_bytes <= 8 * MIB < 32 << 30 <= report.unsplit_bytes
+
+
+#: XLA copies what the planner takes for a view, or for an operand that is read in place.
+UNSEEN = {
+    "a transpose": lambda x: jnp.einsum("abc,adc->bd", x, x),
+    "pooling": jax.grad(lambda x: nn.max_pool(x[..., None], (3, 3), padding="SAME").sum()),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_memory_that_only_xla_sees_is_inside_the_budget(name):
+    step, x = UNSEEN[name], jax.ShapeDtypeStruct((2000, 4, 256), np.float32)
+    budget = xla_bytes(jax.jit(step).lower(x).compile()) // 2
+    assert xla_bytes(jax.jit(wbj.wrap(step, budget, in_axes=0)).lower(x).compile()) <= budget
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def _refuse(primals: Any, tangents: Any) -> Any:
     )
 
 
-_constant = jax.custom_jvp(lambda arrays: arrays)
+_constant = jax.custom_jvp(lambda array: array)
 _constant.defjvp(_refuse)
 
 
@@ -35,7 +35,9 @@ def differentiable(
 ) -> Flat:
     """`function`, which computes what `closed` does, with the reverse derivative of `closed`."""
     if has_effects(closed.jaxpr):
-        return lambda *arrays: function(*_constant(arrays))
+        return lambda *arrays: function(
+            *(a if isinstance(a, jax.Ref) else _constant(a) for a in arrays)
+        )
 
     @functools.cache
     def backward_step(varied: tuple[int, ...], used: tuple[int, ...]) -> Flat:

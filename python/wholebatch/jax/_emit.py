@@ -17,6 +17,7 @@ from ._graph import Subgraph, Value, sum_dtype
 from ._rows import Array, Aval, Layout, Rows, filled, put_rows, store_type, take_rows
 from ._rule import Combiner, bind
 from ._scope import Scope
+from ._ties import Ties
 
 Steps = Sequence[tuple[Action, int]]
 
@@ -37,8 +38,11 @@ class _Filling(NamedTuple):
 
 
 class _Emitter:
-    def __init__(self, subgraph: Subgraph, plan: _planner.Plan, inputs: Mapping[Value, Array]):
+    def __init__(
+        self, subgraph: Subgraph, ties: Ties, plan: _planner.Plan, inputs: Mapping[Value, Array]
+    ) -> None:
         self._subgraph = subgraph
+        self._ties = ties
         self._graph = subgraph.graph
         self._plan = plan
         self._ops = plan.ops()
@@ -89,10 +93,25 @@ class _Emitter:
         node = self._graph.producers[self._values[slot]]
         return node.rule.combiners[self._values[slot] - node.results[0]]
 
-    def _partial_slots(self, op: int) -> list[int]:
+    def _slots(self, op: int) -> range:
         first = self._ops[op][3]
-        slots = range(first, first + len(self._graph.producers[self._values[first]].results))
-        return [slot for slot in slots if self._totals[slot] is not None]
+        return range(first, first + len(self._graph.producers[self._values[first]].results))
+
+    def _partial_slots(self, op: int) -> list[int]:
+        return [slot for slot in self._slots(op) if self._totals[slot] is not None]
+
+    def _with_ties(self, steps: Steps) -> Steps:
+        """Keeps a pinned value when it is first computed, and then loads it. See Note [Ties]."""
+        found = [step for step in steps if step[0] == Action.LOAD]
+        for action, index in steps:
+            found.append((action, index))
+            if action in (Action.RUN, Action.REDUCE) and self._ops[index][0] == Kind.COMPUTE:
+                found += [
+                    (Action.LOAD if self._values[slot] in self._kept else Action.KEEP, slot)
+                    for slot in self._slots(index)
+                    if self._values[slot] in self._ties.pinned
+                ]
+        return list(dict.fromkeys(found))
 
     def _open(self, steps: Steps) -> _Filling:
         zero = self._clock < 0  # See Note [Holding XLA to the plan].
@@ -121,6 +140,7 @@ class _Emitter:
         return filling
 
     def _run_sweep(self, rows: int, micro_batch: int, steps: Steps) -> None:
+        steps = self._with_ties(steps)
         filling = self._open(steps)
         count, remainder = divmod(rows, micro_batch)
         filling = self._loop(steps, filling, 0, micro_batch, count)
@@ -165,7 +185,10 @@ class _Emitter:
     def _compute(self, scope: Scope, filling: _Filling, op: int, reduces: bool) -> None:
         first = self._ops[op][3]
         node = self._graph.producers[self._values[first]]
-        results = scope.run(node, self._subgraph.cuts[node.index])
+        picked = self._ties.picked.get(node.index)
+        results = (scope.without(picked) if picked else scope).run(
+            node, self._subgraph.cuts[node.index]
+        )
         for value, result in zip(node.results, results, strict=True):
             if layout := self._subgraph.splits.get(value):
                 scope.define(value, layout, result)
@@ -178,9 +201,11 @@ class _Emitter:
                 filling.totals[value] = lax.select(scope.rows.start == 0, term, combined)
 
 
-def emit(subgraph: Subgraph, plan: _planner.Plan, inputs: Mapping[Value, Array]) -> list[Array]:
+def emit(
+    subgraph: Subgraph, ties: Ties, plan: _planner.Plan, inputs: Mapping[Value, Array]
+) -> list[Array]:
     """The subgraph's roots, computed from its inputs by the plan."""
-    arrays = _Emitter(subgraph, plan, inputs).run()
+    arrays = _Emitter(subgraph, ties, plan, inputs).run()
     avals = (subgraph.graph.avals[root] for root in subgraph.roots)
     return [_with_weakness(array, aval) for array, aval in zip(arrays, avals, strict=True)]
 

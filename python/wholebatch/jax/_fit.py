@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
@@ -15,15 +15,19 @@ from . import _device, _rules, _sites  # noqa: F401 (The rules register themselv
 from ._emit import emit
 from ._graph import Graph, Node, Subgraph
 from ._rows import Array, Flat, Layout, total_bytes
+from ._ties import Ties
 
 # Note [XLA has the last word]
 # The planner counts one buffer for each equation, while XLA fuses some away and adds copies of its
 # own. So a plan is compiled, and if XLA's figure is over the budget the planner is given less, down
-# to the plan that needs the least. That plan's figure is what a BudgetError asks for.
+# to the plan that needs the least. If XLA then still has memory that the planner does not see, the
+# micro-batch is limited too, down to one row. A BudgetError asks for the lesser of the two figures.
 _MOST_TRIES = 5
+_MOST_CAPS = 3
 _SAFETY = 0.93
-#: A traced step that is planned at under this share of its budget is spared the extra compilation.
-_SURELY_FITS = 0.25
+#: A traced step is spared the extra compilation if its plan and its largest array are under this
+#: share of its budget. XLA expands some primitives a long way: `gamma` to 37 times its result.
+_SURELY_FITS = 1 / 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,13 @@ class Fitted:
     #: Jitted. It takes the jaxpr's inputs and gives a list of its outputs.
     function: Any
     report: Report
+
+
+class _Attempt(NamedTuple):
+    plan: _planner.Plan
+    limits: _planner.Limits
+    function: Any
+    peak_bytes: int
 
 
 def _hides_memory(node: Node) -> bool:
@@ -69,15 +80,15 @@ class _Search:
             self._inputs.append(graph.add_input(aval, batch))
         self._subgraph = Subgraph(graph, graph.add_jaxpr(self._closed, self._inputs))
         self._step = self._subgraph.step
-
-    def _limits(self, count: int) -> _planner.Limits:
-        return _planner.Limits(count, self._options.micro_batch)
+        self._ties = Ties(self._subgraph)
 
     def _function(self, plan: _planner.Plan) -> Flat:
         def planned(*arrays: Array) -> list[Array]:
             if not plan.sweeps():
                 return list(jaxpr_as_fun(self._closed)(*arrays))
-            return emit(self._subgraph, plan, dict(zip(self._inputs, arrays, strict=True)))
+            return emit(
+                self._subgraph, self._ties, plan, dict(zip(self._inputs, arrays, strict=True))
+            )
 
         return planned
 
@@ -85,15 +96,17 @@ class _Search:
         self, function: Any, arrays: Sequence[Array], plan: _planner.Plan, budget: int
     ) -> int:
         is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
-        is_roomy = plan.peak_bytes + self._late_bytes() <= _SURELY_FITS * budget
+        largest = max(map(total_bytes, self._subgraph.graph.avals))
+        is_roomy = plan.peak_bytes + self._late_bytes() + largest <= _SURELY_FITS * budget
         if is_traced and is_roomy and not any(map(_hides_memory, self._subgraph.nodes)):
             return plan.peak_bytes
         measured = _device.measure(function, self._closed.jaxpr, arrays, self._device)
         return plan.peak_bytes if measured is None else measured
 
     def _late_bytes(self) -> int:
-        """The results that the planner makes after the sweeps. XLA holds them from the start."""
-        graph, late = self._subgraph.graph, 0
+        """What is pinned, and the results made after the sweeps, which XLA holds throughout."""
+        graph = self._subgraph.graph
+        late = sum(total_bytes(graph.avals[value]) for value in self._ties.pinned)
         for root in self._subgraph.roots:
             node = graph.producers.get(root)
             while node is not None and node.rule.merges:
@@ -101,6 +114,29 @@ class _Search:
             if node is None or self._subgraph.cuts[node.index] is None:
                 late += total_bytes(graph.avals[root])
         return late
+
+    def _shrink(
+        self, arrays: Sequence[Array], finish: Callable[[Flat], Flat], budget: int, most: int | None
+    ) -> _Attempt:
+        """The first plan that fits, or else the least. See Note [XLA has the last word]."""
+        late = self._late_bytes()
+        least = self._step.plan(_planner.Limits(0, most)).least_bytes
+        limit, before = budget - late, math.inf
+        for tries_left in reversed(range(_MOST_TRIES)):
+            limit = max(limit, least) if tries_left else least
+            plan = self._step.plan(_planner.Limits(limit, most))
+            function = jax.jit(finish(self._function(plan)))
+            peak = self._measure(function, arrays, plan, budget)
+            if peak <= budget or limit == least:
+                break
+            # What lies above the least grows with the micro-batch, by either count.
+            floor = least + late
+            share = (budget - floor) / (peak - floor) if budget > floor else 0
+            if peak > _SAFETY * before:
+                share = 0  # Smaller micro-batches have stopped helping.
+            before = peak
+            limit = least + int((plan.peak_bytes - least) * share * _SAFETY)
+        return _Attempt(plan, _planner.Limits(max(limit, 1), most), function, peak)
 
     def run(self, arrays: Sequence[Array], finish: Callable[[Flat], Flat]) -> Fitted:
         free = _device.free_bytes(self._device)
@@ -110,32 +146,24 @@ class _Search:
         report.is_estimate = self._options.rehearsal
         report.budget_bytes = budget
 
-        late = self._late_bytes()
-        least = self._step.plan(self._limits(0)).least_bytes
-        limit, before = budget - late, math.inf
-        for tries_left in reversed(range(_MOST_TRIES)):
-            limit = max(limit, least) if tries_left else least
-            plan = self._step.plan(self._limits(limit))
-            function = jax.jit(finish(self._function(plan)))
-            report.peak_bytes = self._measure(function, arrays, plan, budget)
-            if report.peak_bytes <= budget:
+        first = best = self._shrink(arrays, finish, budget, self._options.micro_batch)
+        is_blind = first.peak_bytes > first.plan.peak_bytes + self._late_bytes()
+        for caps_left in reversed(range(_MOST_CAPS if is_blind else 0)):
+            most = max((rows for _, rows, _ in best.plan.sweeps()), default=self._rows)
+            if best.peak_bytes <= budget or most <= 1:
                 break
-            if limit == least:
-                self._step.refuse(report, plan, report.peak_bytes)
-            # What lies above the least grows with the micro-batch, by either count.
-            floor = least + late
-            share = (budget - floor) / (report.peak_bytes - floor) if budget > floor else 0
-            if report.peak_bytes > _SAFETY * before:
-                share = 0  # Smaller micro-batches have stopped helping.
-            before = report.peak_bytes
-            limit = least + int((plan.peak_bytes - least) * share * _SAFETY)
+            most = int(most * _SAFETY * budget / best.peak_bytes) if caps_left else 1
+            best = self._shrink(arrays, finish, budget, max(most, 1))
+        plan, limits, function, report.peak_bytes = min(first, best, key=lambda a: a.peak_bytes)
+        if report.peak_bytes > budget:
+            self._step.refuse(report, plan, report.peak_bytes)
 
         self._step.finish_report(report, plan)
         report.add_sweep_if_none(
             self._rows, min(self._rows, self._options.micro_batch or self._rows)
         )
         doubt = None if report.is_estimate else _planner.doubt_about(budget, free, report.device)
-        for warning in (doubt, self._step.cost_warning(plan, self._limits(max(limit, 1)), budget)):
+        for warning in (doubt, self._step.cost_warning(plan, limits, budget)):
             if warning is not None:
                 _sites.warn(warning)
         return Fitted(function, report_of(report.to_json(), report.to_table()))

@@ -7,18 +7,20 @@ from typing import Any
 
 import jax
 
+_TAG = "wholebatch"
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Absent:
-    """Stands in the arguments for the module with this number."""
+    """Stands in a tree for the module with this number."""
 
     index: int
 
 
 def _is_module(node: object) -> bool:
     nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(node, nnx.Pytree)
+    return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def take_modules(arguments: Any) -> tuple[tuple[Any, ...], Any]:
@@ -40,13 +42,22 @@ def split(modules: tuple[Any, ...]) -> Any:
     return sys.modules["flax.nnx"].split(modules) if modules else None
 
 
-def call(fn: Callable[..., Any], state: Any, arguments: Any) -> tuple[Any, Any]:
-    """Calls `fn` with its modules put back. Gives its result, and the variables that it changed."""
+def _put_modules(modules: tuple[Any, ...], tree: Any) -> Any:
+    def is_absent(node: object) -> bool:
+        return isinstance(node, _Absent)
+
+    return jax.tree.map(lambda n: modules[n.index] if is_absent(n) else n, tree, is_leaf=is_absent)
+
+
+def call(fn: Callable[..., Any], state: Any, arguments: Any) -> tuple[Any, Any, Any]:
+    """Calls `fn` with its modules put back. Gives its result, and the variables that it changed.
+
+    If it changes more than variables, or returns a module, the modules come last and entire.
+    """
     if state is None:
         args, kwargs = arguments
-        return fn(*args, **kwargs), None
+        return fn(*args, **kwargs), None, None
     nnx = sys.modules["flax.nnx"]
-    modules = nnx.merge(*state, copy=True)
 
     def variables() -> dict[Any, Any]:
         return dict(nnx.to_flat_state(nnx.state(modules)))
@@ -54,18 +65,29 @@ def call(fn: Callable[..., Any], state: Any, arguments: Any) -> tuple[Any, Any]:
     def identities(variable: Any) -> list[int]:
         return [id(leaf) for leaf in jax.tree.leaves(variable)]
 
-    def is_absent(node: object) -> bool:
-        return isinstance(node, _Absent)
+    with nnx.update_context(_TAG):
+        with nnx.merge_context(_TAG, True) as context:
+            modules = context.merge(*state)
+        structure = nnx.graphdef(modules)
+        before = {path: jax.tree.leaves(variable) for path, variable in variables().items()}
+        args, kwargs = _put_modules(modules, arguments)
+        returned, result = take_modules(fn(*args, **kwargs))
+        if returned or nnx.graphdef(modules) != structure:
+            with nnx.split_context(_TAG) as context:
+                return result, None, context.split((modules, returned))
+    changed = {p: v for p, v in variables().items() if identities(v) != identities(before[p])}
+    return result, nnx.from_flat_state(changed), None
 
-    before = {path: jax.tree.leaves(variable) for path, variable in variables().items()}
-    args, kwargs = jax.tree.map(
-        lambda node: modules[node.index] if is_absent(node) else node, arguments, is_leaf=is_absent
-    )
-    result = fn(*args, **kwargs)
-    changed = {p: v for p, v in variables().items() if identities(v) != identities(before.get(p))}
-    return result, nnx.from_flat_state(changed)
 
-
-def update(modules: tuple[Any, ...], changed: Any) -> None:
+def finish(modules: tuple[Any, ...], result: Any, changed: Any, entire: Any) -> Any:
+    """Makes the changes that `call` gave to the caller's modules, and gives the result."""
     if changed:
         sys.modules["flax.nnx"].update(modules, changed)
+    if entire is None:
+        return result
+    nnx = sys.modules["flax.nnx"]
+    with nnx.update_context(_TAG):
+        with nnx.split_context(_TAG) as context:
+            context.split(modules)  # Numbers them as `split` did.
+        with nnx.merge_context(_TAG, False) as context:
+            return _put_modules(context.merge(*entire)[1], result)

@@ -37,6 +37,15 @@ class Scope:
     def define(self, value: Value, layout: Layout | None, array: Array) -> None:
         self._arrays[value, layout] = array
 
+    def without(self, values: Collection[Value]) -> "Scope":
+        """A copy that computes these values again, and so every view."""
+        scope = Scope(self._subgraph, self._wholes, self._rows, self._within)
+        for (value, layout), array in self._arrays.items():
+            node = self._subgraph.graph.producers.get(value)
+            if value not in values and not (node and node.rule.is_view):
+                scope.define(value, layout, array)
+        return scope
+
     def fetch(self, value: Value, layout: Layout | None) -> Array:
         """The value's micro-batch in a layout, or with None the whole of it."""
         if layout is None and value in self._wholes:
@@ -50,7 +59,9 @@ class Scope:
         node = graph.producers.get(value)
         exists = value in self._wholes or (value, None) in self._arrays
         is_piece = layout is not None and layout == self._subgraph.splits.get(value)
-        if node is not None and node.rule.is_view and (is_piece or not exists):
+        if node is not None and is_piece:
+            return self.run(node, self._subgraph.cuts[node.index])[value - node.results[0]]
+        if node is not None and node.rule.is_view and not exists:
             # Cutting what a broadcast shows spares making it whole.
             cut = None if layout is None else graph.cut_for_result(node, layout)
             if cut is not None or layout is None:

@@ -40,6 +40,10 @@ def _is_input(constant: Array) -> bool:
     return isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jnp.inexact)
 
 
+def _is_under_jit() -> bool:
+    return not _device.is_concrete(jax.lax.iota(jnp.int32, 1))
+
+
 def _with_inputs_lifted(closed: ClosedJaxpr) -> ClosedJaxpr:
     jaxpr = closed.jaxpr
     pairs = list(zip(jaxpr.constvars, closed.consts, strict=True))
@@ -83,8 +87,12 @@ class _Step:
         )
 
     def _trace(self, arguments: Arguments) -> _Trace:
-        """Numbers are traced if the step allows it, so that a new one needs no new plan."""
-        if self._traces_numbers and arguments.has_numbers():
+        """Numbers are traced if the step allows it, so that a new one needs no new plan.
+
+        One that is still a number under `jit` is meant to be static.
+        """
+        tries = self._traces_numbers and arguments.has_numbers() and not _is_under_jit()
+        if tries:
             with contextlib.suppress(Exception):  # If that was not the cause, it is raised below.
                 return self._trace_with(arguments, numbers=True)
         try:
@@ -95,7 +103,7 @@ class _Step:
                     f"wholebatch: {uneven}, and the step fails on them: {error}"
                 ) from error
             raise
-        self._traces_numbers &= not arguments.has_numbers()
+        self._traces_numbers &= not tries
         return trace
 
     def prepare(
@@ -115,9 +123,8 @@ class _Step:
                 self._plans = dict([*self._plans.items(), (key, fitted)][-_MOST_CACHED:])
 
         def run() -> Any:
-            result, changed = jax.tree.unflatten(trace.results, fitted.function(*trace.arrays))
-            _nnx.update(modules, changed)
-            return result
+            results = fitted.function(*trace.arrays)
+            return _nnx.finish(modules, *jax.tree.unflatten(trace.results, results))
 
         return run, fitted.report
 

@@ -53,19 +53,22 @@ def _remat(call: Call) -> list[Value]:
     return graph.add_jaxpr(call.params["jaxpr"], values, call.site)
 
 
-@rule_for("optimization_barrier", "device_put")
-def _side_by_side(call: Call) -> Rule | list[Value]:
+@rule_for("device_put")
+def _device_put(call: Call) -> Rule | list[Value]:
+    moves = any(device is not None for device in call.params["devices"])
+    return Rule() if moves else list(call.values)
+
+
+@rule_for("optimization_barrier")
+def _barrier(call: Call) -> Rule | list[Value]:
     """Each result is its operand. Those that share a batch stay together, and the others part."""
-    graph, is_barrier = call.graph, call.eqn.primitive.name == "optimization_barrier"
+    graph = call.graph
     if len(call.values) == 1:
-        if is_barrier:
-            return Rule(all_but(call, ()), linear=[[0]], in_place=True)
-        moves = any(device is not None for device in call.params["devices"])
-        return Rule() if moves else list(call.values)
+        return Rule(all_but(call, ()), linear=[[0]], in_place=True)
     batches = [graph.batch(value) for value in call.values]
     places = [Place(batch.dim, batch.inner) for batch in batches if batch]
     rows = {batch.rows if batch else None for batch in batches}
-    if not is_barrier or rows <= {None}:
+    if rows <= {None}:
         return Rule()
     if len(rows) == 1:
         return Rule([factor(rows.pop() or 0, places, places)])
