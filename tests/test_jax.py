@@ -284,6 +284,15 @@ def test_nnx_changes_of_structure_and_bare_variables_reach_the_caller():
     assert_same([total[...], model.last[...]], [1 + X.sum(0), X.max()])
 
 
+def test_nnx_variables_that_a_step_only_reads_are_not_written_back():
+    model = nnx.Linear(
+        4, 4, kernel_init=lambda *_: jnp.array(W), param_dtype=float, rngs=nnx.Rngs(0)
+    )
+    step = nnx.grad(lambda model, x: jnp.sin(model(x)).mean())
+    wrapped = wbj.wrap(step, in_axes=(None, 0), micro_batch=3)
+    assert_same(quick(lambda x: wrapped(model, x))(X), step(model, X))
+
+
 def test_a_step_may_write_to_a_reference_that_it_closes_over():
     total = jax.new_ref(jnp.ones(4))
 

@@ -52,7 +52,7 @@ def _put_modules(modules: tuple[Any, ...], tree: Any) -> Any:
 def call(fn: Callable[..., Any], state: Any, arguments: Any) -> tuple[Any, Any, Any]:
     """Calls `fn` with its modules put back. Gives its result, and the variables that it changed.
 
-    If it changes more than variables, or returns a module, the modules come last and entire.
+    If it changes more than variables, the modules come last and entire.
     """
     if state is None:
         args, kwargs = arguments
@@ -71,23 +71,28 @@ def call(fn: Callable[..., Any], state: Any, arguments: Any) -> tuple[Any, Any, 
         structure = nnx.graphdef(modules)
         before = {path: jax.tree.leaves(variable) for path, variable in variables().items()}
         args, kwargs = _put_modules(modules, arguments)
-        returned, result = take_modules(fn(*args, **kwargs))
-        if returned or nnx.graphdef(modules) != structure:
+        absent = {id(module): _Absent(index) for index, module in enumerate(modules)}
+        result = jax.tree.map(
+            lambda n: absent.get(id(n), n), fn(*args, **kwargs), is_leaf=_is_module
+        )
+        if nnx.graphdef(modules) != structure:
             with nnx.split_context(_TAG) as context:
-                return result, None, context.split((modules, returned))
+                return result, None, context.split(modules)
     changed = {p: v for p, v in variables().items() if identities(v) != identities(before[p])}
     return result, nnx.from_flat_state(changed), None
 
 
 def finish(modules: tuple[Any, ...], result: Any, changed: Any, entire: Any) -> Any:
     """Makes the changes that `call` gave to the caller's modules, and gives the result."""
-    if changed:
-        sys.modules["flax.nnx"].update(modules, changed)
-    if entire is None:
+    if not modules:
         return result
     nnx = sys.modules["flax.nnx"]
-    with nnx.update_context(_TAG):
-        with nnx.split_context(_TAG) as context:
-            context.split(modules)  # Numbers them as `split` did.
-        with nnx.merge_context(_TAG, False) as context:
-            return _put_modules(context.merge(*entire)[1], result)
+    if changed:
+        nnx.update(modules, changed)
+    if entire is not None:
+        with nnx.update_context(_TAG):
+            with nnx.split_context(_TAG) as context:
+                context.split(modules)  # Numbers them as `split` did.
+            with nnx.merge_context(_TAG, False) as context:
+                context.merge(*entire)
+    return _put_modules(modules, result)
