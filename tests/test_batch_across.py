@@ -560,6 +560,23 @@ def test_random_programs_give_the_result_of_one_process(processes, request):
         processes.run(check_programs, 3, range(seed, seed + 10))
 
 
+def misuse_own_leaf(group):
+    own = nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD([own], 1)
+    with pytest.raises(RuntimeError, match="when the block ends"), wb.budget(batch_across=group):
+        optimizer.zero_grad()
+        wb.split(own).square().sum().backward()
+        optimizer.step()
+    own.register_hook(torch.neg)
+    with pytest.raises(ValueError, match="gradient hooks"), wb.budget(batch_across=group):
+        wb.split(own).square().sum().backward()
+    return own.tolist(), own.grad
+
+
+def test_a_gradient_that_comes_late_is_not_silently_missed(processes):
+    assert processes.run(misuse_own_leaf, 2) == [([1, 1, 1], None)] * 2
+
+
 def check_options(group):
     with pytest.warns(UserWarning, match="own rows"):
         wb.budget(batch_across=group, enabled=False)

@@ -52,6 +52,9 @@ class Block {
   bool is_pending(const at::Tensor& tensor) const;
   /// The dimension that holds the tensor's batch, or -1.
   int64_t batch_dim(const at::Tensor& tensor);
+  /// Whether the tensor holds this process's rows of a global batch that has a gradient, and will
+  /// get its share of that only at `commit`.
+  bool awaits_gradient(const at::Tensor& tensor);
   /// A real tensor with the same values, for reading only. `cause` names the reader in the report.
   at::Tensor read(const at::Tensor& tensor, const std::string& cause);
   /// Gives the tensor itself its data, for code that goes by its storage.

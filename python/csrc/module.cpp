@@ -125,6 +125,7 @@ PYBIND11_MODULE(_C, module) {
              return (*Engine::Turn(engine)).is_pending(tensor);
            })
       .def("batch_dim", in_turn(&Block::batch_dim))
+      .def("awaits_gradient", in_turn(&Block::awaits_gradient))
       .def("read", in_turn(&Block::read))
       .def("settle", in_turn(&Block::settle))
       .def("expose", in_turn(&Block::expose))

@@ -16,7 +16,7 @@ from ._errors import BudgetError
 from ._extension import _C
 from ._groups import announcing, checked_group
 from ._limits import Memory, checked_memory, checked_micro_batch
-from ._modes import DispatchMode, FunctionMode, Hooks, active_mode
+from ._modes import DispatchMode, FunctionMode, Hooks, active_mode, has_gradient_hooks
 from ._report import Report, report_of
 
 if TYPE_CHECKING:
@@ -246,6 +246,16 @@ def split_together(trees: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
         _wrappers.check_splittable(leaf.tensor, leaf.path)
     results = zip(leaves, engine.split(leaves), strict=True)
     if joined := {leaf.path: result for leaf, result in results if result is not leaf.tensor}:
+        for leaf in leaves:
+            if (
+                leaf.path in joined
+                and joined[leaf.path].requires_grad
+                and has_gradient_hooks(leaf.tensor)
+            ):
+                raise ValueError(
+                    f"wholebatch.split: {leaf.path} has gradient hooks, which batch_across would "
+                    "never call. Register them on what split returns."
+                )
         batch = {name: _trees.replaced(tree, name, joined) for name, tree in batch.items()}
     return batch
 

@@ -119,6 +119,10 @@ def _settle_any(engine: _C.Engine, func: Function, arguments: object) -> bool:
     return bool(pending)
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def _skipping_modes(
     func: Any, kinds: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -195,6 +199,16 @@ def _exposed(engine: _C.Engine, func: Function, tensor: Tensor, *args: Any, **kw
         return func(tensor, *args, **kwargs)
 
 
+def _get_grad(engine: _C.Engine, func: Function, tensor: Tensor) -> Any:
+    if engine.awaits_gradient(tensor):
+        raise RuntimeError(
+            "wholebatch: with batch_across, a tensor that was passed to split gets its gradient "
+            "when the block ends. Use it or step its optimizer after the block, or take the "
+            "gradient of what split returned."
+        )
+    return func(tensor)
+
+
 def _change_grad(engine: _C.Engine, func: Function, tensor: Tensor, *args: Any) -> Any:
     engine.remember_grad(tensor)
     return func(tensor, *args)
@@ -232,6 +246,7 @@ _HANDLERS: dict[Function, Function] = {
     **dict.fromkeys(
         (_descriptors.grad.__set__, _descriptors.grad.__delete__, Tensor.retain_grad), _change_grad
     ),
+    _descriptors.grad.__get__: _get_grad,
     _descriptors.data.__set__: _set_data,
     torch.ops.profiler._record_function_enter_new: _wrappers.enter_region,
 }

@@ -325,6 +325,11 @@ int64_t Block::batch_dim(const at::Tensor& tensor) {
                             : -1;
 }
 
+bool Block::awaits_gradient(const at::Tensor& tensor) {
+  const Parts& parts = open();
+  return parts.batches && parts.batches->awaits_gradient(tensor);
+}
+
 at::Tensor Block::read(const at::Tensor& tensor, const std::string& cause) {
   Parts& parts = open();
   return parts.budgeted(cause, [&] {

@@ -255,6 +255,12 @@ std::vector<at::Tensor> GlobalBatches::private_gradients(const record::Journal& 
   return gradients;
 }
 
+bool GlobalBatches::awaits_gradient(const at::Tensor& tensor) const {
+  return std::ranges::any_of(leaves_, [&](const Leaf& leaf) {
+    return leaf.own.is_same(tensor) && record::grad_of(leaf.global).defined();
+  });
+}
+
 void GlobalBatches::return_gradients() {
   const KernelScope scope;
   for (const Leaf& leaf : leaves_) {

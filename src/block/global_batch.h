@@ -29,6 +29,8 @@ class GlobalBatches {
   std::vector<at::Tensor> private_gradients(const record::Journal& journal, record::Runner& runner);
   /// Adds its own rows of each global leaf's gradient to the leaf that this process had split.
   void return_gradients();
+  /// Whether `return_gradients` would change the tensor's.
+  bool awaits_gradient(const at::Tensor& tensor) const;
 
  private:
   struct Leaf {
