@@ -59,6 +59,7 @@ class Recipe:
     ar: float = option(2.0, "the penalty on activations")
     tar: float = option(1.0, "the penalty on their change over time")
     epoch_steps: int = option(0, "steps in an epoch, or 0 for the whole text")
+    train_tokens: int = option(0, "the most tokens to train on, or 0 for all")
     valid_tokens: int = option(0, "the most tokens to validate on, or 0 for all")
     seed: int = option(141, "of weights, lengths and masks")
 
@@ -71,8 +72,10 @@ PRESETS = {
         layers=2,
         vocabulary=500,
         bptt=35,
-        lr=10.0,
+        lr=16.0,
         epoch_steps=40,
+        # Averaging pays once learning has levelled off, which on so little text takes seconds.
+        train_tokens=6000,
         valid_tokens=3500,
     ),
 }
@@ -139,7 +142,8 @@ class Run:
         random.seed(recipe.seed)
         torch.manual_seed(recipe.seed)
         self.recipe, self.budget, self.words = recipe, budget, corpus.words
-        self.train = in_columns(corpus.train, recipe.batch, "training").to(device)
+        train = corpus.train[: recipe.train_tokens or None]
+        self.train = in_columns(train, recipe.batch, "training").to(device)
         valid = corpus.valid[: recipe.valid_tokens or None]
         self.valid = in_columns(valid, EVALUATION_BATCH, "validation").to(device)
         self.test = in_columns(corpus.test, EVALUATION_BATCH, "test").to(device)
