@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode as in_block
 
 import wholebatch as wb
 from support import assert_same, snapshot
@@ -24,6 +23,10 @@ def model(device):
 @pytest.fixture
 def batch(device):
     return torch.randn(20, 6, device=device), torch.randint(3, (20,), device=device)
+
+
+def in_block():
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def training(model, in_a_block=lambda: None):

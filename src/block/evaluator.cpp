@@ -159,7 +159,18 @@ void Evaluator::forget_unreachable(const Values& also) {
     std::ranges::copy(graph.operands(effect), std::back_inserter(roots));
   }
   std::vector<bool> reachable(graph.value_count());
-  graph.walk(roots, [&](plan::ValueId id) { return reachable[id] = true; });
+  while (!roots.empty()) {
+    graph.walk(std::exchange(roots, {}), [&](plan::ValueId id) {
+      if (reachable[id]) {
+        return false;
+      }
+      if (held_.contains(id) && graph.has_ties(id)) {  // It may have to be made again.
+        std::ranges::copy(graph.operands(graph.value(id).node), std::back_inserter(roots));
+      }
+      reachable[id] = true;
+      return true;
+    });
+  }
   if (peers_ != nullptr) {
     for (const auto& [global, own] : peers_->own_rows()) {
       reachable[own] = reachable[global];
@@ -167,6 +178,30 @@ void Evaluator::forget_unreachable(const Values& also) {
   }
   trace_.inputs().retain(reachable);
   std::erase_if(held_, [&](const auto& entry) { return !reachable[entry.first]; });
+}
+
+// See Note [Ties].
+bool Evaluator::forget_stale_ties(const plan::Subgraph& subgraph) {
+  const plan::Graph& graph = trace_.graph();
+  const auto is_stale = [&](plan::ValueId tie) {
+    bool stale = false;
+    graph.walk(graph.operands(graph.value(graph.buffer(tie)).node), [&](plan::ValueId id) {
+      stale |= subgraph.needs(id) && subgraph.split(id);
+      return !stale && graph.value(id).is_split;
+    });
+    return stale;
+  };
+  Values stale;
+  for (const auto& [id, data] : held_) {
+    if (graph.has_ties(id) && is_stale(id)) {
+      stale.push_back(id);
+    }
+  }
+  for (const plan::ValueId id : stale) {
+    held_.erase(id);
+    trace_.graph().set_known(id, false);
+  }
+  return !stale.empty();
 }
 
 Values Evaluator::worth_holding(const plan::Subgraph& subgraph) {
@@ -216,6 +251,9 @@ Evaluation Evaluator::prepare(Values roots, std::span<const plan::NodeId> effect
         "folder.");
   }
   plan::Subgraph subgraph(trace_.graph(), roots, effects);
+  while (forget_stale_ties(subgraph)) {
+    subgraph = plan::Subgraph(trace_.graph(), roots, effects);
+  }
   const plan::Limits limits{account_.room(), options_.micro_batch.value_or(INT64_MAX),
                             options_.spill.has_value(), device_code(account_.device()),
                             is_spread(roots, effects) ? peers_->spread() : plan::Spread{}};

@@ -57,6 +57,8 @@ class Evaluator {
   Values live();
   /// Drops the inputs and held values that nothing can reach any more.
   void forget_unreachable(const Values& also);
+  /// Drops the held selections whose operands the subgraph computes again. False if there are none.
+  bool forget_stale_ties(const plan::Subgraph& subgraph);
   /// The whole values of a subgraph that later evaluations would otherwise compute again.
   Values worth_holding(const plan::Subgraph& subgraph);
   void spill_held(int64_t keep);

@@ -1,6 +1,7 @@
 #include "plan/assemble.h"
 
 #include <cmath>
+#include <map>
 
 #include "plan/draft.h"
 
@@ -13,6 +14,9 @@ using Action = Step::Action;
 constexpr double kFill = 0.9;
 /// Smaller whole values are not worth a write.
 constexpr int64_t kSmallestSpill = 4096;
+
+/// By the rows of a batch.
+using MicroBatches = std::map<int64_t, int64_t>;
 
 /// Walks the stages with the whole values that exist between them. It leaves the sweeps' steps out.
 class Assembler {
@@ -27,7 +31,9 @@ class Assembler {
         limits_(limits),
         states_(program.slots.size()) {}
 
-  Plan run() && {
+  /// A sweep that `fixed` has no size for takes the largest that fits.
+  Plan run(MicroBatches fixed) && {
+    fixed_ = std::move(fixed);
     find_next_uses();
     for (stage_ = 0; stage_ < schedule_.stages.size(); ++stage_) {
       const Schedule::Stage stage = schedule_.stages[stage_];
@@ -201,6 +207,9 @@ class Assembler {
   }
 
   int64_t choose_micro_batch(const Draft& draft, int64_t rows) const {
+    if (const auto found = fixed_.find(draft.sweep.rows); found != fixed_.end()) {
+      return found->second;
+    }
     auto most = static_cast<double>(rows);
     for (const Footprint footprint : draft.footprints) {
       const double room = static_cast<double>(limits_.bytes - live_) - footprint.fixed;
@@ -239,6 +248,7 @@ class Assembler {
   const std::vector<Draft>& drafts_;
   bool spill_wholes_;
   const Limits& limits_;
+  MicroBatches fixed_;
   std::vector<State> states_;
   /// For each stage, the slots that it reads or makes.
   std::vector<std::vector<Use>> uses_;
@@ -246,6 +256,15 @@ class Assembler {
   int64_t live_ = 0;
   Plan plan_;
 };
+
+MicroBatches smallest_micro_batches(const Plan& plan) {
+  MicroBatches smallest;
+  for (const Sweep& sweep : plan.sweeps) {
+    int64_t& size = smallest.try_emplace(sweep.rows, sweep.micro_batch).first->second;
+    size = std::min(size, sweep.micro_batch);
+  }
+  return smallest;
+}
 
 }  // namespace
 
@@ -256,9 +275,17 @@ bool is_better(const Plan& plan, const Plan& other) {
 Plan assemble(const std::shared_ptr<const Program>& program, const Schedule& schedule,
               const std::vector<OpCost>& costs, const Retention& retention, const Limits& limits) {
   std::vector<Draft> drafts = draft_sweeps(*program, schedule, costs, retention);
-  Plan plan = Assembler(*program, schedule, costs, drafts, false, limits).run();
+  const auto plan_with = [&](bool spill_wholes) {
+    const Assembler assembler(*program, schedule, costs, drafts, spill_wholes, limits);
+    Plan free = Assembler(assembler).run({});
+    if (program->has_ties) {  // See Note [Ties].
+      return Assembler(assembler).run(smallest_micro_batches(free));
+    }
+    return free;
+  };
+  Plan plan = plan_with(false);
   if (limits.may_spill) {
-    Plan spilling = Assembler(*program, schedule, costs, drafts, true, limits).run();
+    Plan spilling = plan_with(true);
     if (is_better(spilling, plan)) {
       plan = std::move(spilling);
     }

@@ -68,6 +68,13 @@ ValueId Graph::buffer(ValueId id) const {
   return id;
 }
 
+bool Graph::has_ties(ValueId id) const {
+  id = buffer(id);
+  return type(id).has_ties && std::ranges::any_of(operands(value(id).node), [&](ValueId operand) {
+           return value(operand).is_split;
+         });
+}
+
 int64_t Graph::bytes() const {
   // From the resident set of long unrolled loops: a node's share of the plans, of the executor's
   // state and of the front end's own graph. For a short step that is lost in the heap's slack.

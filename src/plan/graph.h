@@ -71,6 +71,9 @@ class Graph {
   /// The value whose memory this one shows: the base of a view, or else itself.
   ValueId buffer(ValueId id) const;
 
+  /// Whether the value selects among or compares split values. See Note [Ties].
+  bool has_ties(ValueId id) const;
+
   /// Calls `enter(value)` once for each value that the roots depend on, and goes past those for
   /// which it returns true.
   template <class Enter>

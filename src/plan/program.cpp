@@ -264,7 +264,17 @@ bool Program::is_barrier(OpId id) const {
 
 Program make_program(const Subgraph& subgraph, std::span<const ValueId> roots, int device,
                      bool split) {
-  return Builder(subgraph, roots, device, split).build();
+  Program program = Builder(subgraph, roots, device, split).build();
+  const Graph& graph = subgraph.graph();
+  for (const NodeId id : subgraph.nodes()) {
+    const Node& node = graph.node(id);
+    for (int32_t result = 0; result < std::ssize(node.signature->results); ++result) {
+      const ValueId value = node.first_result + result;
+      program.has_ties |= node.signature->results[result].has_ties && subgraph.needs(value) &&
+                          graph.has_ties(value);
+    }
+  }
+  return program;
 }
 
 }  // namespace wholebatch::plan

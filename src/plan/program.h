@@ -75,7 +75,8 @@ struct Program {
   std::vector<Op> ops;  ///< In an order that respects dependencies.
   std::vector<Slot> slots;
   std::vector<SlotId> roots;
-  int device = 0;  ///< The device whose memory is budgeted.
+  int device = 0;         ///< The device whose memory is budgeted.
+  bool has_ties = false;  ///< See Note [Ties].
   std::vector<std::shared_ptr<const Signature>> signatures;
 
   auto results(OpId id) const {

@@ -10,6 +10,12 @@
 
 namespace wholebatch::plan {
 
+// Note [Ties]
+// The gradient of a maximum asks where `x == x.max()`. Kernels round by the size of their operands,
+// so if `x` were computed again in other micro-batches, nothing might equal the maximum. In a
+// program that selects among or compares split values, all sweeps over a batch therefore cut it
+// alike. And a selection that an earlier evaluation has left is made again when its operand is.
+
 /// An operator at given shapes: all that the planner knows about it. Nodes share signatures, and
 /// a front end derives from this to add what it needs to run one.
 struct Signature : std::enable_shared_from_this<Signature> {
@@ -36,6 +42,8 @@ struct Signature : std::enable_shared_from_this<Signature> {
     int64_t sum_itemsize = 0;
     /// Meaningful only to the kernels that share it, so it cannot be sliced, joined or stored.
     bool opaque = false;
+    /// It selects or compares its operands' elements. See Note [Ties].
+    bool has_ties = false;
   };
 
   Signature();

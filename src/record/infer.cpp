@@ -150,6 +150,7 @@ std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const Operat
     info.entry->describe(builder);
     builder.finish();
   }
+  rules::mark_ties(call, *kernel);
   kernel->accumulates = kernel->accumulate != nullptr;
   return kernel;
 }

@@ -6,6 +6,7 @@
 #include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/ones.h>
 
 #include <cmath>
@@ -30,6 +31,13 @@ void size_attention(Builder& builder, int products) {
 void cpu_attention(Builder& builder) {
   builder.pattern("query:bh__ key:bh__ value:bh__ ~attn_mask:bh__ -> bh__ bh_");
   size_attention(builder, 2);
+}
+
+/// The meta kernel of PyTorch 2.11 gives float log-sum-exps for double operands.
+void fix_cpu_attention(const Call& /*call*/, at::Device /*device*/, Stack& returns) {
+  const Tensor sums = returns[1].toTensor();
+  const auto dtype = at::toOpMathType(returns[0].toTensor().scalar_type());
+  returns[1] = at::empty_strided(sums.sizes(), sums.strides(), sums.options().dtype(dtype));
 }
 
 void cpu_attention_backward(Builder& builder) {
@@ -211,7 +219,8 @@ Returns lower_dropout_attention_backward(const Call& call, Tracer& /*tracer*/) {
 }  // namespace
 
 void add_attention(Table& table) {
-  table.rule({"_scaled_dot_product_flash_attention_for_cpu"}, cpu_attention);
+  table["_scaled_dot_product_flash_attention_for_cpu"] = {.describe = cpu_attention,
+                                                          .fix_returns = fix_cpu_attention};
   table.rule({"_scaled_dot_product_flash_attention_for_cpu_backward"}, cpu_attention_backward);
   for (const std::string kernel : {"flash", "efficient", "cudnn"}) {
     const std::string name = "_scaled_dot_product_" + kernel + "_attention";
