@@ -284,7 +284,7 @@ def across_barriers(x: Tensor) -> Tensor:
     return x * x.mean(0) * x.sum().item()
 
 
-def gpu_attention() -> Samples:
+def attention() -> Samples:
     def attend(op, *args, **kwargs):
         return across_barriers(op(*args, **kwargs)[0])
 
@@ -302,6 +302,8 @@ def gpu_attention() -> Samples:
             (aten._scaled_dot_product_efficient_attention, (real(5, 1, 3, 3), True), False, 0.3),
             (aten._scaled_dot_product_cudnn_attention, (real(3, 3).detach(), True), False, None),
         ]
+        if rate == 0:  # PyTorch 2.11 has no OpInfo for this one.
+            variants.append((aten._scaled_dot_product_flash_attention_for_cpu, (), True, 0.3))
         for op, rest, is_causal, scale in variants:
             options = {"dropout_p": rate, "is_causal": is_causal, "scale": scale}
             yield str(op), case(attend, op, *qkv, *rest, reference=by_definition, **options)
@@ -367,7 +369,7 @@ def cases() -> Samples:
     for family in (factories, shifts, indexing, blocks, losses, layers, draws):
         yield from family()
     library = gpu_stand_ins.install()
-    for family in (gpu_layers, gpu_attention, gpu_recurrent):
+    for family in (gpu_layers, attention, gpu_recurrent):
         for name, sample in family():
             sample.highest_order = 1  # These kernels have no second derivative.
             yield name, sample
