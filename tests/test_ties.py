@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import wholebatch as wb
-from support import assert_same
+from support import assert_exact, assert_same
 
 
 def pooled_pairs(h):
@@ -48,6 +48,21 @@ def test_the_gradient_finds_the_maximum_under_any_budget(name, float64):
         with wb.budget(500_000 + 40_000 * index):
             LOSSES[name](model(wb.split(x))).backward()
         assert_same(dict(enumerate(p.grad for p in model.parameters())), dict(enumerate(expected)))
+
+
+def test_a_maximum_that_numpy_has_seen_is_exact_or_refused(float64):
+    def step(model, x, handed_out):
+        largest = model(wb.split(x)).amax(0)
+        handed_out(largest.detach()).numpy()
+        largest.sum().backward()
+
+    model = nn.Sequential(nn.Linear(21, 101), nn.ReLU(), nn.Linear(101, 185), nn.Tanh())
+    x = torch.randn(900, 21)
+    assert_exact(step, model, x, torch.clone, memory=600_000)
+    assert_exact(step, model, x, torch.detach, micro_batch=7)
+    assert_exact(step, model, x, torch.detach)
+    with pytest.raises(RuntimeError, match="clone"), wb.budget(600_000):
+        step(model, x, torch.detach)
 
 
 def test_indices_alone_leave_each_sweep_its_own_micro_batch():

@@ -118,6 +118,25 @@ struct Block::Parts final : record::Runner {
     }
   }
 
+  /// Runs `body`, which gives the tensor its data.
+  void settling(const at::Tensor& tensor, const std::string& cause,
+                const std::function<void()>& body) {
+    // The gradient of a selection that also returns indices follows those, and has no ties.
+    const auto is_bare_selection = [&](const record::Segment& segment) {
+      const plan::Graph& graph = trace.graph();
+      return graph.has_ties(segment.value) &&
+             std::ranges::all_of(graph.producer(graph.buffer(segment.value)).results,
+                                 &plan::Signature::Result::has_ties);
+    };
+    const Tracked* tracked = storages.find(tensor);
+    const bool has_ties = tracked != nullptr && tracked->differentiates_batch &&
+                          std::ranges::any_of(tracked->segments, is_bare_selection);
+    budgeted(cause, body);
+    if (has_ties) {
+      evaluator.fix_tied_cuts();
+    }
+  }
+
   BudgetError blame(const std::string& what, const run::Overrun& overrun) const {
     return account.error(overrun, what + " at " + frontend.where() + ", which has to run at once");
   }
@@ -340,7 +359,7 @@ at::Tensor Block::read(const at::Tensor& tensor, const std::string& cause) {
 
 void Block::settle(const at::Tensor& tensor, const std::string& cause) {
   Parts& parts = open();
-  parts.budgeted(cause, [&] {
+  parts.settling(tensor, cause, [&] {
     parts.recorder.settle_twins(tensor, cause);
     if (Tracked* tracked = parts.storages.find(tensor)) {
       parts.recorder.settle(*tracked, cause);
@@ -350,7 +369,7 @@ void Block::settle(const at::Tensor& tensor, const std::string& cause) {
 
 void Block::expose(const at::Tensor& tensor, const std::string& cause) {
   Parts& parts = open();
-  parts.budgeted(cause, [&] { parts.recorder.expose(tensor, cause); });
+  parts.settling(tensor, cause, [&] { parts.recorder.expose(tensor, cause); });
 }
 
 void Block::settle_constants() {

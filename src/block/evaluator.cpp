@@ -295,9 +295,34 @@ run::Bindings Evaluator::bind(const plan::Subgraph& subgraph) {
   return bindings;
 }
 
+// See Note [Ties].
+void Evaluator::check_cuts(const plan::Plan& plan) {
+  if (!plan.program->has_ties) {
+    return;
+  }
+  if (!tied_cuts_are_final_) {
+    tied_cuts_.clear();
+    for (const plan::Sweep& sweep : plan.sweeps) {
+      tied_cuts_[sweep.rows] = sweep.micro_batch;
+    }
+    return;
+  }
+  for (const plan::Sweep& sweep : plan.sweeps) {
+    const auto found = tied_cuts_.find(sweep.rows);
+    const int64_t before = found == tied_cuts_.end() ? sweep.own.count : found->second;
+    if (std::min(before, sweep.own.count) != std::min(sweep.micro_batch, sweep.own.count)) {
+      throw std::runtime_error(
+          "wholebatch: the memory of a maximum or minimum was handed out, as by numpy(), before "
+          "its gradient was computed. In other micro-batches, that could miss the element that "
+          "was chosen. Hand out a clone(), or do so after the block.");
+    }
+  }
+}
+
 std::vector<at::Tensor> Evaluator::execute(const Evaluation& evaluation,
                                            const run::Bindings& bindings) {
   const plan::Plan& plan = *evaluation.plan;
+  check_cuts(plan);
   const auto with = [&](run::Courier* courier) {
     return run::execute(plan, bindings,
                         {account_.memory(), plan.spilled_bytes > 0 ? spill() : nullptr,

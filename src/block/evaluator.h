@@ -42,6 +42,8 @@ class Evaluator {
   /// Computes the first of these sets of values that fits the budget, each into memory of its own,
   /// and lets go of everything that is held. With `rehearse`, only reports what that would take.
   Outcome finish(std::vector<Values> choices, bool rehearse);
+  /// Says that a selection has left the graph, and so cannot be made again. See Note [Ties].
+  void fix_tied_cuts() { tied_cuts_are_final_ = true; }
 
  private:
   std::vector<at::Tensor> read_and_hold(const Values& values, const std::string& cause,
@@ -68,6 +70,7 @@ class Evaluator {
   bool fits(const Evaluation& evaluation);
   /// Throws BudgetError if it does not fit.
   std::vector<at::Tensor> run(Evaluation& evaluation, const std::string& cause);
+  void check_cuts(const plan::Plan& plan);
   std::vector<at::Tensor> execute(const Evaluation& evaluation, const run::Bindings& bindings);
   run::Bindings bind(const plan::Subgraph& subgraph);
   run::Spill* spill();
@@ -83,6 +86,9 @@ class Evaluator {
   Values wanted_;
   std::unique_ptr<run::Spill> spill_;
   std::map<plan::ValueId, run::Data> held_;
+  /// The micro-batch for each number of rows, in the last evaluation that had ties.
+  std::map<int64_t, int64_t> tied_cuts_;
+  bool tied_cuts_are_final_ = false;
 };
 
 }  // namespace wholebatch
