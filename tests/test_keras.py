@@ -338,7 +338,9 @@ def test_the_example_compares_its_runs(fashion, capsys):
     assert all(row[1] == table[0][1] and float(row[3]) < 1e-8 for row in table)
 
 
-@pytest.mark.parametrize("content", [b"", b"text", gzip.compress(b"text")[:-9]])
+@pytest.mark.parametrize(
+    "content", [b"", b"text", gzip.compress(b"text")[:-9]], ids=["empty", "not gzip", "cut short"]
+)
 def test_the_example_names_a_bad_file(fashion, tmp_path, capsys, content):
     (tmp_path / "t10k-labels-idx1-ubyte.gz").write_bytes(content)
     with pytest.raises(SystemExit):
