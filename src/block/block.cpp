@@ -96,7 +96,7 @@ struct Block::Parts final : record::Runner {
 
   /// Runs `body` under the budget. `what` is blamed if that is not enough.
   template <class Body>
-  auto budgeted(const std::string& what, Body body) {
+  auto budgeted(const std::string& what, const Body& body) {
     try {
       graph_bytes = std::max(
           graph_bytes, trace.bytes() + kBytesPerStorage * static_cast<int64_t>(storages.size()));
