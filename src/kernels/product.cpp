@@ -34,6 +34,8 @@ constexpr int64_t kFewestElementsForThread = 512;
 /// The time of the sparse loops as a share of the dense ones', with no zeros and with only zeros.
 constexpr double kSparseTimeFull = 1.3;
 constexpr double kSparseTimeEmpty = 0.15;
+/// They load a vector for each multiply-add, which holds Intel's cores to under half their rate.
+constexpr double kSparseTimeFullOverTunedBlas = 2.3;
 
 struct Processor {
   std::optional<Instructions> instructions;
@@ -171,7 +173,7 @@ class Product {
       const bool are_dots = rows_ <= kThin && left_.along() == 2 && right_.along() == 1;
       return are_dots && !has_tuned_blas ? std::optional(Loops::Dots) : std::nullopt;
     }
-    if (is_sparse()) {
+    if (is_sparse(has_tuned_blas ? kSparseTimeFullOverTunedBlas : kSparseTimeFull)) {
       return Loops::Sparse;
     }
     return has_tuned_blas ? std::nullopt : std::optional(Loops::Dense);
@@ -200,12 +202,12 @@ class Product {
 
  private:
   /// Zero times infinity is not zero, so the other factor is checked.
-  bool is_sparse() const {
+  bool is_sparse(double time_full) const {
     const int64_t width = sparse_width<T>(instructions_);
     if (work_ < kWorkForSample || 2 * columns_ < width) {
       return false;
     }
-    const double time = std::lerp(kSparseTimeFull, kSparseTimeEmpty, left_.share_of_zeros());
+    const double time = std::lerp(time_full, kSparseTimeEmpty, left_.share_of_zeros());
     const auto padded = static_cast<double>(ceil_div(columns_, width) * width);
     return time * padded < 0.9 * static_cast<double>(columns_) && is_finite(right_);
   }
