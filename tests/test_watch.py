@@ -34,13 +34,6 @@ def watched(program, count):
     return watcher.findings, [str(warning.message) for warning in caught]
 
 
-@pytest.fixture
-def censuses(monkeypatch):
-    taken, gather = [], Roots.gather
-    monkeypatch.setattr(Roots, "gather", lambda self: taken.append(None) or gather(self))
-    return taken
-
-
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
     """Some searches run the collector, which can leave out all that earlier tests imported."""
@@ -164,11 +157,30 @@ def test_a_watched_object_is_named_before_its_aliases():
     assert seen[0].filename == __file__
 
 
-def test_flat_memory_starts_no_search_and_long_growth_starts_few(censuses):
-    watched(leaks.adam_with_logging, 200)
-    assert not censuses
-    watched(leaks.bounded_deque, 500)
-    assert 3 <= len(censuses) <= 24
+def test_flat_memory_starts_no_search_and_long_growth_starts_few():
+    # In a process of its own, since the heap's gauge also moves with what earlier tests left there.
+    # A wrapper of `Roots.gather` would make the roots hold themselves, so this counts `callers`.
+    script = """if True:
+        import leaks, wholebatch as wb
+        from unittest.mock import Mock
+        from wholebatch._watch import roots
+
+        def steps(count):
+            with wb.watch() as watcher:
+                for step in range(1, count + 1):
+                    yield step
+                    watcher.step()
+
+        leaks.adam_with_logging(range(20))
+        roots.callers = census = Mock(wraps=roots.callers)
+        leaks.adam_with_logging(steps(200))
+        assert census.call_count == 0, census.call_count
+        leaks.bounded_deque(steps(500))
+        assert 3 <= census.call_count <= 24, census.call_count
+    """
+    folder = os.path.dirname(leaks.__file__)
+    done = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
 
 
 def test_a_search_keeps_nothing_alive_and_changes_no_result():
