@@ -158,7 +158,6 @@ def test_a_watched_object_is_named_before_its_aliases():
 
 
 def test_flat_memory_starts_no_search_and_long_growth_starts_few():
-    # In a process of its own, since the heap's gauge also moves with what earlier tests left there.
     # A wrapper of `Roots.gather` would make the roots hold themselves, so this counts `callers`.
     script = """if True:
         import leaks, wholebatch as wb
@@ -178,8 +177,10 @@ def test_flat_memory_starts_no_search_and_long_growth_starts_few():
         leaks.bounded_deque(steps(500))
         assert 3 <= census.call_count <= 24, census.call_count
     """
+    # glibc counts what its thread cache holds as in use, so the heap rises while that fills.
+    env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
     folder = os.path.dirname(leaks.__file__)
-    done = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True)
+    done = subprocess.run([sys.executable, "-c", script], cwd=folder, env=env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
 
 
