@@ -179,6 +179,8 @@ def test_flat_memory_starts_no_search_and_long_growth_starts_few():
     """
     # glibc counts what its thread cache holds as in use, so the heap rises while that fills.
     env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    # Importing Lightning sets this, and without a GPU each step of Adam then leaves garbage.
+    env.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     folder = os.path.dirname(leaks.__file__)
     done = subprocess.run([sys.executable, "-c", script], cwd=folder, env=env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
