@@ -45,7 +45,7 @@ SHAPES += [(1, 785, 131), (2, 33, 3), (2, 300, 1030), (37, 1, 65), (5, 2, 130), 
 
 
 @DTYPES
-@pytest.mark.parametrize("zeros", [0.0, 0.9, 1.0])
+@pytest.mark.parametrize("zeros", [0.0, 0.7, 0.9, 1.0])
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
 def test_products_in_every_layout(rows, depth, columns, zeros, dtype):
     def step(x, w, bias, full, column):
@@ -60,7 +60,7 @@ def test_products_in_every_layout(rows, depth, columns, zeros, dtype):
 
 
 @DTYPES
-@pytest.mark.parametrize("zeros", [0.0, 0.9])
+@pytest.mark.parametrize("zeros", [0.0, 0.7, 0.9])
 def test_batched_products_and_sums_over_the_batch(zeros, dtype):
     def step(x, w, shared, bias):
         x, w = wb.split((x, w))
