@@ -34,6 +34,12 @@ def watched(program, count):
     return watcher.findings, [str(warning.message) for warning in caught]
 
 
+@pytest.fixture(autouse=True)
+def no_nvml_check(monkeypatch):
+    """Importing Lightning sets this, and without a GPU each step of Adam then leaves garbage."""
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
     """Some searches run the collector, which can leave out all that earlier tests imported."""
@@ -157,33 +163,28 @@ def test_a_watched_object_is_named_before_its_aliases():
     assert seen[0].filename == __file__
 
 
-def test_flat_memory_starts_no_search_and_long_growth_starts_few():
+def censuses_of(program, count, **environment):
     # A wrapper of `Roots.gather` would make the roots hold themselves, so this counts `callers`.
-    script = """if True:
-        import leaks, wholebatch as wb
+    script = f"""if True:
+        import leaks
+        from test_watch import watched
         from unittest.mock import Mock
         from wholebatch._watch import roots
 
-        def steps(count):
-            with wb.watch() as watcher:
-                for step in range(1, count + 1):
-                    yield step
-                    watcher.step()
-
-        leaks.adam_with_logging(range(20))
+        leaks.{program.__name__}(range(20))
         roots.callers = census = Mock(wraps=roots.callers)
-        leaks.adam_with_logging(steps(200))
-        assert census.call_count == 0, census.call_count
-        leaks.bounded_deque(steps(500))
-        assert 3 <= census.call_count <= 24, census.call_count
+        watched(leaks.{program.__name__}, {count})
+        print(census.call_count)
     """
+    command, folder = [sys.executable, "-c", script], os.path.dirname(leaks.__file__)
+    return int(subprocess.check_output(command, cwd=folder, env=os.environ | environment))
+
+
+def test_flat_memory_starts_no_search_and_long_growth_starts_few():
     # glibc counts what its thread cache holds as in use, so the heap rises while that fills.
-    env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
-    # Importing Lightning sets this, and without a GPU each step of Adam then leaves garbage.
-    env.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
-    folder = os.path.dirname(leaks.__file__)
-    done = subprocess.run([sys.executable, "-c", script], cwd=folder, env=env, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    no_cache = "glibc.malloc.tcache_count=0"
+    assert censuses_of(leaks.adam_with_logging, 200, GLIBC_TUNABLES=no_cache) == 0
+    assert 3 <= censuses_of(leaks.bounded_deque, 500) <= 24
 
 
 def test_a_search_keeps_nothing_alive_and_changes_no_result():
