@@ -30,46 +30,45 @@ endif()
 
 include(cmake/Torch.cmake)
 
-# The planner uses the standard library alone.
-file(GLOB plan_sources CONFIGURE_DEPENDS src/plan/*.cpp)
-add_library(wholebatch_plan STATIC ${plan_sources})
-target_include_directories(wholebatch_plan PUBLIC src)
+include(cmake/Layers.cmake)
 
-# So does what the front ends share: budgets and reports.
-file(GLOB common_sources CONFIGURE_DEPENDS src/common/*.cpp)
-add_library(wholebatch_common OBJECT ${common_sources})
-target_include_directories(wholebatch_common PUBLIC include)
-target_link_libraries(wholebatch_common PUBLIC wholebatch_plan)
+# docs/architecture.md says what each is for.
+set(wholebatch_below_plan plan)
+wholebatch_layer(ir USES plan)
+wholebatch_layer(plan USES ir)
+wholebatch_layer(common USES plan)
+wholebatch_layer(aten TORCH USES ir)
+wholebatch_layer(kernels TORCH USES aten)
+wholebatch_layer(rules TORCH USES kernels)
+wholebatch_layer(record TORCH USES rules plan)
+wholebatch_layer(dist TORCH USES aten)
+wholebatch_layer(run TORCH USES rules common dist)
+wholebatch_layer(block TORCH USES record run)
+wholebatch_layer(scope TORCH USES block)
+wholebatch_layer(watch TORCH USES run)
 
-# An object library, so that the linker keeps the operators' static registrations.
-file(GLOB core_sources CONFIGURE_DEPENDS
-     src/aten/*.cpp src/block/*.cpp src/group/*.cpp src/record/*.cpp src/rules/*.cpp
-     src/run/*.cpp src/watch/*.cpp)
-add_library(wholebatch_core OBJECT ${core_sources})
-target_include_directories(wholebatch_core PUBLIC include)
-target_link_libraries(wholebatch_core PUBLIC wholebatch_plan torch::core)
-target_precompile_headers(wholebatch_core PRIVATE [["aten/pch.h"]])
-
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
-add_library(wholebatch_kernels OBJECT ${kernel_sources})
-target_link_libraries(wholebatch_kernels PUBLIC wholebatch_plan torch::core torch::threads)
+target_precompile_headers(wholebatch_aten PRIVATE [["aten/pch.h"]])
+foreach(name rules record run dist block scope watch)
+  target_precompile_headers(wholebatch_${name} REUSE_FROM wholebatch_aten)
+endforeach()
+target_precompile_headers(wholebatch_kernels PRIVATE [["aten/pch.h"]])
+target_link_libraries(wholebatch_kernels PUBLIC torch::threads)
 target_compile_options(wholebatch_kernels PRIVATE -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math
                        -ffp-contract=fast)
-target_precompile_headers(wholebatch_kernels PRIVATE [["aten/pch.h"]])
 
-set(engine_objects wholebatch_common wholebatch_core wholebatch_kernels)
 include(cmake/Library.cmake)
 
 if(Python_FOUND)
   file(GLOB binding_sources CONFIGURE_DEPENDS python/csrc/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
-  target_link_libraries(_C PRIVATE ${engine_objects} torch::python)
+  target_link_libraries(_C PRIVATE torch::python)
+  wholebatch_link(_C block watch)
 
   # The planner for JAX. It takes pybind11 from PyTorch's headers, and links no PyTorch library.
   file(GLOB planner_sources CONFIGURE_DEPENDS python/csrc/planner/*.cpp)
   Python_add_library(_planner MODULE WITH_SOABI ${planner_sources})
   target_include_directories(_planner SYSTEM PRIVATE ${torch_root}/include)
-  target_link_libraries(_planner PRIVATE wholebatch_common)
+  wholebatch_link(_planner common)
 
   file(WRITE ${PROJECT_BINARY_DIR}/_built_for.py "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
   install(TARGETS _C _planner DESTINATION wholebatch)
@@ -80,6 +79,6 @@ if(WHOLEBATCH_TESTS)
   enable_testing()
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(plan_tests ${test_sources})
-  target_link_libraries(plan_tests PRIVATE wholebatch_plan)
+  wholebatch_link(plan_tests plan)
   add_test(NAME plan_tests COMMAND plan_tests)
 endif()

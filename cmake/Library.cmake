@@ -4,10 +4,10 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-file(GLOB scope_sources CONFIGURE_DEPENDS src/scope/*.cpp)
-add_library(wholebatch SHARED ${scope_sources})
+add_library(wholebatch SHARED)
 add_library(wholebatch::wholebatch ALIAS wholebatch)
-target_link_libraries(wholebatch PUBLIC torch::core PRIVATE ${engine_objects})
+target_link_libraries(wholebatch PUBLIC torch::core)
+wholebatch_link(wholebatch scope)
 target_compile_features(wholebatch PUBLIC cxx_std_20)
 set(headers distributed.h errors.h export.h options.h report.h scope.h)
 list(TRANSFORM headers PREPEND include/wholebatch/)
@@ -23,7 +23,7 @@ write_basic_package_version_file(wholebatchConfigVersion.cmake VERSION ${version
 # It is no part of a wheel.
 set(component COMPONENT cpp)
 if(SKBUILD)
-  set_target_properties(wholebatch PROPERTIES EXCLUDE_FROM_ALL ON)
+  set_target_properties(wholebatch wholebatch_scope PROPERTIES EXCLUDE_FROM_ALL ON)
   list(APPEND component EXCLUDE_FROM_ALL)
 endif()
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/wholebatch)

@@ -19,7 +19,7 @@ uint64_t host_checksum(const at::Tensor& dense) {
 uint64_t device_checksum(const at::Tensor& dense) {
   constexpr int64_t kColumns = 1024;
   constexpr int64_t kRowBytes = kColumns * sizeof(int32_t);
-  const plan::Span span = geometry_of(dense).span();
+  const ir::Span span = geometry_of(dense).span();
   const TensorType type = bytes_type(span, dense.device());
   at::Tensor bytes = tensor_over(dense.storage(), type.geometry, type.element);
   if (span.begin % sizeof(int32_t) != 0) {

@@ -60,7 +60,7 @@ void Kernel::add_result(TensorType type) {
   result.sum_itemsize = c10::isReducedFloatingType(type.element.dtype) ? sizeof(float) : 0;
   results.push_back(std::move(result));
   elements.push_back(type.element);
-  rule.combiners.push_back(plan::Combiner::None);
+  rule.combiners.push_back(ir::Combiner::None);
 }
 
 }  // namespace wholebatch

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "aten/tensor_type.h"
-#include "plan/signature.h"
+#include "ir/signature.h"
 
 namespace wholebatch {
 
@@ -30,7 +30,7 @@ std::vector<Position> tensor_positions(const Stack& stack);
 ///
 /// Its operands are the call's tensors, in order. Its results are first the new contents of the
 /// operands that the call writes, then the tensors that it returns besides those.
-struct Kernel : plan::Signature {
+struct Kernel : ir::Signature {
   enum class Method : uint8_t {
     Call,     ///< Calls `op`.
     Fill,     ///< Allocates the result and fills it with `fill`, or else with the node's scalar.
@@ -95,7 +95,7 @@ struct Kernel : plan::Signature {
   void add_result(TensorType type);
 };
 
-inline const Kernel& as_kernel(const plan::Signature& signature) {
+inline const Kernel& as_kernel(const ir::Signature& signature) {
   return static_cast<const Kernel&>(
       signature);  // NOLINT(*-static-cast-downcast): no other kind is recorded
 }

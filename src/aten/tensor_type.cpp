@@ -5,7 +5,7 @@
 namespace wholebatch {
 namespace {
 
-at::Tensor make_tensor(c10::Storage storage, const plan::Geometry& geometry, int64_t offset,
+at::Tensor make_tensor(c10::Storage storage, const ir::Geometry& geometry, int64_t offset,
                        const Element& element) {
   const c10::DispatchKey key = c10::computeDispatchKey(element.dtype, at::kStrided, element.device);
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(
@@ -26,14 +26,14 @@ Element element_of(const at::Tensor& tensor) {
   return {tensor.scalar_type(), tensor.device(), tensor.is_conj(), tensor.is_neg()};
 }
 
-plan::Geometry geometry_of(const at::Tensor& tensor) {
+ir::Geometry geometry_of(const at::Tensor& tensor) {
   return {tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(),
           tensor.element_size()};
 }
 
 TensorType type_of(const at::Tensor& tensor) { return {geometry_of(tensor), element_of(tensor)}; }
 
-TensorType bytes_type(plan::Span span, at::Device device) {
+TensorType bytes_type(ir::Span span, at::Device device) {
   return {{{span.size()}, {1}, span.begin, 1}, {at::kByte, device}};
 }
 
@@ -47,7 +47,7 @@ bool is_strided(const at::Tensor& tensor) {
          !tensor.is_quantized() && !tensor._is_zerotensor();
 }
 
-bool conforms(const at::Tensor& tensor, const plan::Geometry& geometry, const Element& element) {
+bool conforms(const at::Tensor& tensor, const ir::Geometry& geometry, const Element& element) {
   if (element_of(tensor) != element || tensor.sizes() != at::IntArrayRef(geometry.sizes)) {
     return false;
   }
@@ -66,12 +66,12 @@ bool is_sole_owner(const at::Tensor& tensor) {
          tensor.storage().nbytes() == tensor.nbytes();
 }
 
-at::Tensor tensor_over(c10::Storage storage, const plan::Geometry& geometry,
+at::Tensor tensor_over(c10::Storage storage, const ir::Geometry& geometry,
                        const Element& element) {
   return make_tensor(std::move(storage), geometry, geometry.offset, element);
 }
 
-at::Tensor alias(const at::Tensor& base, const plan::Geometry& geometry, const Element& element) {
+at::Tensor alias(const at::Tensor& base, const ir::Geometry& geometry, const Element& element) {
   const int64_t start = base.storage_offset() * base.element_size();
   TORCH_INTERNAL_ASSERT(start % geometry.itemsize == 0, "wholebatch: misaligned view");
   TORCH_INTERNAL_ASSERT(geometry.numel() == 0 || start + geometry.span().end <=
@@ -81,7 +81,7 @@ at::Tensor alias(const at::Tensor& base, const plan::Geometry& geometry, const E
                      element);
 }
 
-at::Tensor allocate(const plan::Geometry& geometry, const Element& element) {
+at::Tensor allocate(const ir::Geometry& geometry, const Element& element) {
   c10::OptionalDeviceGuard guard;
   if (!element.device.is_cpu()) {
     guard.reset_device(element.device);

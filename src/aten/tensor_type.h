@@ -5,7 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "plan/geometry.h"
+#include "ir/geometry.h"
 
 namespace wholebatch {
 
@@ -22,7 +22,7 @@ struct Element {
 };
 
 struct TensorType {
-  plan::Geometry geometry;
+  ir::Geometry geometry;
   Element element;
 
   bool operator==(const TensorType&) const = default;
@@ -31,10 +31,10 @@ struct TensorType {
 };
 
 Element element_of(const at::Tensor& tensor);
-plan::Geometry geometry_of(const at::Tensor& tensor);
+ir::Geometry geometry_of(const at::Tensor& tensor);
 TensorType type_of(const at::Tensor& tensor);
 /// The type that covers a span of a storage, byte by byte.
-TensorType bytes_type(plan::Span span, at::Device device);
+TensorType bytes_type(ir::Span span, at::Device device);
 
 /// The number by which the planner knows a device.
 int device_code(at::Device device);
@@ -43,18 +43,18 @@ int device_code(at::Device device);
 bool is_strided(const at::Tensor& tensor);
 
 /// Whether the tensor has this type, wherever in its storage it starts.
-bool conforms(const at::Tensor& tensor, const plan::Geometry& geometry, const Element& element);
+bool conforms(const at::Tensor& tensor, const ir::Geometry& geometry, const Element& element);
 
 /// Whether nothing else can see the tensor's memory, and the tensor is all of that memory.
 bool is_sole_owner(const at::Tensor& tensor);
 
-at::Tensor tensor_over(c10::Storage storage, const plan::Geometry& geometry,
+at::Tensor tensor_over(c10::Storage storage, const ir::Geometry& geometry,
                        const Element& element);
 
 /// A view of `base`'s memory. The geometry's offset counts from `base`'s first element.
-at::Tensor alias(const at::Tensor& base, const plan::Geometry& geometry, const Element& element);
+at::Tensor alias(const at::Tensor& base, const ir::Geometry& geometry, const Element& element);
 
 /// An uninitialised tensor.
-at::Tensor allocate(const plan::Geometry& geometry, const Element& element);
+at::Tensor allocate(const ir::Geometry& geometry, const Element& element);
 
 }  // namespace wholebatch

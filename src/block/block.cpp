@@ -40,11 +40,11 @@ struct Block::Parts final : record::Runner {
       peers = std::make_unique<Peers>(*options.batch_across, trace, frontend);
       batches = std::make_unique<GlobalBatches>(*peers, trace, storages, recorder);
       evaluator.set_peers(peers.get());
-      account.set_owner(group::rank_name(peers->meetings().rank()));
+      account.set_owner(dist::rank_name(peers->meetings().rank()));
     }
   }
 
-  std::vector<at::Tensor> read(std::span<const plan::ValueId> values,
+  std::vector<at::Tensor> read(std::span<const ir::ValueId> values,
                                const std::string& cause) override {
     std::vector<at::Tensor> data =
         evaluator.read({values.begin(), values.end()}, cause, [&] { return due(); });
@@ -90,7 +90,7 @@ struct Block::Parts final : record::Runner {
     Evaluator::Values values =
         values_of(joined(joined(wanted.required, wanted.large), wanted.optional));
     std::erase_if(values,
-                  [&](plan::ValueId id) { return trace.descent(id) != record::Descent::Data; });
+                  [&](ir::ValueId id) { return trace.descent(id) != record::Descent::Data; });
     return values;
   }
 
@@ -123,10 +123,10 @@ struct Block::Parts final : record::Runner {
                 const std::function<void()>& body) {
     // The gradient of a selection that also returns indices follows those, and has no ties.
     const auto is_bare_selection = [&](const record::Segment& segment) {
-      const plan::Graph& graph = trace.graph();
+      const ir::Graph& graph = trace.graph();
       return graph.has_ties(segment.value) &&
              std::ranges::all_of(graph.producer(graph.buffer(segment.value)).results,
-                                 &plan::Signature::Result::has_ties);
+                                 &ir::Signature::Result::has_ties);
     };
     const Tracked* tracked = storages.find(tensor);
     const bool has_ties = tracked != nullptr && tracked->differentiates_batch &&
@@ -207,7 +207,7 @@ struct Block::Parts final : record::Runner {
   Report report() {
     Report report = reporter.finish(graph_bytes);
     if (peers) {
-      const group::Traffic traffic = peers->meetings().channel().traffic();
+      const dist::Traffic traffic = peers->meetings().channel().traffic();
       report.collectives = traffic.collectives;
       report.collective_bytes = traffic.bytes;
     }
@@ -376,7 +376,7 @@ void Block::settle_constants() {
   Parts& parts = open();
   std::vector<at::Tensor> tensors;
   for (const Tracked* tracked : find_constants(parts.storages, parts.trace)) {
-    const auto is_private = [&](plan::ValueId id) { return !is_shared(parts.trace, id); };
+    const auto is_private = [&](ir::ValueId id) { return !is_shared(parts.trace, id); };
     if (parts.peers &&
         !std::ranges::all_of(tracked->segments, is_private, &record::Segment::value)) {
       continue;  // The other processes may not be forking.

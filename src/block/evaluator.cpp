@@ -22,16 +22,16 @@ constexpr int64_t kHeldShare = 8;
 
 double work_of(const plan::Subgraph& subgraph) {
   double work = 0;
-  for (const plan::NodeId id : subgraph.nodes()) {
+  for (const ir::NodeId id : subgraph.nodes()) {
     work += plan::work_of(*subgraph.graph().node(id).signature);
   }
   return work;
 }
 
 Values joined(Values values, const Values& more) {
-  std::unordered_set<plan::ValueId> seen(values.begin(), values.end());
+  std::unordered_set<ir::ValueId> seen(values.begin(), values.end());
   std::ranges::copy_if(more, std::back_inserter(values),
-                       [&](plan::ValueId id) { return seen.insert(id).second; });
+                       [&](ir::ValueId id) { return seen.insert(id).second; });
   return values;
 }
 
@@ -85,7 +85,7 @@ Evaluator::Outcome Evaluator::finish(std::vector<Values> choices, bool rehearse)
 std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std::string& cause,
                                                  const std::function<Values()>& due) {
   forget_unreachable(values);
-  const plan::Graph& graph = trace_.graph();
+  const ir::Graph& graph = trace_.graph();
   const plan::Subgraph bare(graph, values);
   std::vector<Values> choices;
   if (bare.most_rows() > 0 && !bare.leaves().empty()) {
@@ -105,7 +105,7 @@ std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std
   }
   std::vector<at::Tensor> data = run(evaluation, cause);
   for (size_t i = 0; i < data.size(); ++i) {
-    const plan::ValueId id = evaluation.roots[i];
+    const ir::ValueId id = evaluation.roots[i];
     const bool holds = i >= values.size() || std::ranges::find(holdable, id) != holdable.end();
     if (holds && !graph.value(id).is_known) {
       held_[id] = {data[i], nullptr};
@@ -119,11 +119,11 @@ std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std
 }
 
 Evaluator::Outcome Evaluator::finish_first(std::vector<Values> choices,
-                                           std::span<const plan::NodeId> effects, bool rehearse) {
+                                           std::span<const ir::NodeId> effects, bool rehearse) {
   forget_unreachable({});
   const auto prepare_choice = [&](size_t choice) {
-    std::unordered_set<plan::ValueId> seen;
-    for (plan::ValueId& id : choices[choice]) {
+    std::unordered_set<ir::ValueId> seen;
+    for (ir::ValueId& id : choices[choice]) {
       id = seen.insert(id).second ? id : trace_.add_copy(id);
     }
     return prepare(std::move(choices[choice]), effects);
@@ -152,15 +152,15 @@ Values Evaluator::live() {
 }
 
 void Evaluator::forget_unreachable(const Values& also) {
-  const plan::Graph& graph = trace_.graph();
+  const ir::Graph& graph = trace_.graph();
   Values roots = live();
   roots.insert(roots.end(), also.begin(), also.end());
-  for (const plan::NodeId effect : trace_.effects()) {
+  for (const ir::NodeId effect : trace_.effects()) {
     std::ranges::copy(graph.operands(effect), std::back_inserter(roots));
   }
   std::vector<bool> reachable(graph.value_count());
   while (!roots.empty()) {
-    graph.walk(std::exchange(roots, {}), [&](plan::ValueId id) {
+    graph.walk(std::exchange(roots, {}), [&](ir::ValueId id) {
       if (reachable[id]) {
         return false;
       }
@@ -182,10 +182,10 @@ void Evaluator::forget_unreachable(const Values& also) {
 
 // See Note [Ties].
 bool Evaluator::forget_stale_ties(const plan::Subgraph& subgraph) {
-  const plan::Graph& graph = trace_.graph();
-  const auto is_stale = [&](plan::ValueId tie) {
+  const ir::Graph& graph = trace_.graph();
+  const auto is_stale = [&](ir::ValueId tie) {
     bool stale = false;
-    graph.walk(graph.operands(graph.value(graph.buffer(tie)).node), [&](plan::ValueId id) {
+    graph.walk(graph.operands(graph.value(graph.buffer(tie)).node), [&](ir::ValueId id) {
       stale |= subgraph.needs(id) && subgraph.split(id);
       return !stale && graph.value(id).is_split;
     });
@@ -197,7 +197,7 @@ bool Evaluator::forget_stale_ties(const plan::Subgraph& subgraph) {
       stale.push_back(id);
     }
   }
-  for (const plan::ValueId id : stale) {
+  for (const ir::ValueId id : stale) {
     held_.erase(id);
     trace_.graph().set_known(id, false);
   }
@@ -205,10 +205,10 @@ bool Evaluator::forget_stale_ties(const plan::Subgraph& subgraph) {
 }
 
 Values Evaluator::worth_holding(const plan::Subgraph& subgraph) {
-  const plan::Graph& graph = trace_.graph();
+  const ir::Graph& graph = trace_.graph();
   Values values;
-  graph.walk(live(), [&](plan::ValueId id) {
-    const plan::Value& value = graph.value(id);
+  graph.walk(live(), [&](ir::ValueId id) {
+    const ir::Value& value = graph.value(id);
     const bool holds = subgraph.needs(id) && !value.is_known && !value.batch[0] &&
                        !subgraph.split(id) && graph.buffer(id) == id &&
                        trace_.descent(id) == record::Descent::Data;
@@ -244,7 +244,7 @@ void Evaluator::spill_held(int64_t keep) {
   }
 }
 
-Evaluation Evaluator::prepare(Values roots, std::span<const plan::NodeId> effects) {
+Evaluation Evaluator::prepare(Values roots, std::span<const ir::NodeId> effects) {
   if (options_.spill == run::kSpillToHost && account_.device().is_cpu()) {
     throw std::invalid_argument(
         "wholebatch: spill=\"host\" moves values off a GPU, and this step runs on the CPU. Name a "
@@ -277,9 +277,9 @@ run::Bindings Evaluator::bind(const plan::Subgraph& subgraph) {
   const KernelScope scope;
   run::Bindings bindings;
   record::Inputs::Checked checked;
-  for (const plan::ValueId leaf : subgraph.leaves()) {
+  for (const ir::ValueId leaf : subgraph.leaves()) {
     const bool is_own_rows = peers_ != nullptr && peers_->own_rows().contains(leaf);
-    const plan::ValueId id = is_own_rows ? peers_->own_rows().at(leaf) : leaf;
+    const ir::ValueId id = is_own_rows ? peers_->own_rows().at(leaf) : leaf;
     const TensorType type = trace_.type(id);
     if (const auto held = held_.find(id); held != held_.end()) {
       bindings.leaves.push_back(held->second);
@@ -289,7 +289,7 @@ run::Bindings Evaluator::bind(const plan::Subgraph& subgraph) {
       bindings.leaves.push_back({trace_.inputs().fetch(id, type, checked), nullptr, is_own_rows});
     }
   }
-  for (const plan::NodeId id : subgraph.nodes()) {
+  for (const ir::NodeId id : subgraph.nodes()) {
     bindings.scalars.push_back(trace_.scalars(id));
   }
   return bindings;

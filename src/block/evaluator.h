@@ -15,7 +15,7 @@ class Peers;
 /// Plans and runs parts of the recorded graph, and holds what reads in mid-step have computed.
 class Evaluator {
  public:
-  using Values = std::vector<plan::ValueId>;
+  using Values = std::vector<ir::ValueId>;
 
   Evaluator(const Options& options, record::Trace& trace, record::Storages& storages,
             Account& account, Reporter& reporter, Frontend& frontend)
@@ -48,12 +48,12 @@ class Evaluator {
  private:
   std::vector<at::Tensor> read_and_hold(const Values& values, const std::string& cause,
                                         const std::function<Values()>& due);
-  Outcome finish_first(std::vector<Values> choices, std::span<const plan::NodeId> effects,
+  Outcome finish_first(std::vector<Values> choices, std::span<const ir::NodeId> effects,
                        bool rehearse);
   std::vector<at::Tensor> read_with_peers(const Values& values, const std::string& cause,
                                           const std::function<Values()>& due);
   Outcome finish_with_peers(const std::vector<Values>& choices, bool rehearse);
-  bool is_spread(const Values& roots, std::span<const plan::NodeId> effects) const;
+  bool is_spread(const Values& roots, std::span<const ir::NodeId> effects) const;
 
   /// The values that are still referenced, by any process.
   Values live();
@@ -65,7 +65,7 @@ class Evaluator {
   Values worth_holding(const plan::Subgraph& subgraph);
   void spill_held(int64_t keep);
 
-  Evaluation prepare(Values roots, std::span<const plan::NodeId> effects);
+  Evaluation prepare(Values roots, std::span<const ir::NodeId> effects);
   /// Whether its plan fits the budget, on every process that takes part.
   bool fits(const Evaluation& evaluation);
   /// Throws BudgetError if it does not fit.
@@ -85,7 +85,7 @@ class Evaluator {
   /// What the processes together were found to reference, at their last evaluation.
   Values wanted_;
   std::unique_ptr<run::Spill> spill_;
-  std::map<plan::ValueId, run::Data> held_;
+  std::map<ir::ValueId, run::Data> held_;
   /// The micro-batch for each number of rows, in the last evaluation that had ties.
   std::map<int64_t, int64_t> tied_cuts_;
   bool tied_cuts_are_final_ = false;

@@ -33,33 +33,33 @@ class Results {
 
   std::vector<at::Tensor> take(const Values& values) && {
     std::vector<at::Tensor> data;
-    for (const plan::ValueId id : values) {
+    for (const ir::ValueId id : values) {
       data.push_back(std::move(data_.extract(id).mapped()));
     }
     return data;
   }
 
  private:
-  std::multimap<plan::ValueId, at::Tensor> data_;
+  std::multimap<ir::ValueId, at::Tensor> data_;
 };
 
 }  // namespace
 
-bool Evaluator::is_spread(const Values& roots, std::span<const plan::NodeId> effects) const {
+bool Evaluator::is_spread(const Values& roots, std::span<const ir::NodeId> effects) const {
   return peers_ != nullptr &&
-         (std::ranges::any_of(roots, [&](plan::ValueId id) { return is_shared(trace_, id); }) ||
+         (std::ranges::any_of(roots, [&](ir::ValueId id) { return is_shared(trace_, id); }) ||
           std::ranges::any_of(effects,
-                              [&](plan::NodeId id) { return is_shared_node(trace_, id); }));
+                              [&](ir::NodeId id) { return is_shared_node(trace_, id); }));
 }
 
 std::vector<at::Tensor> Evaluator::read_with_peers(const Values& values, const std::string& cause,
                                                    const std::function<Values()>& due) {
-  const Sorted sorted = sort_out(values, [&](plan::ValueId id) { return is_shared(trace_, id); });
+  const Sorted sorted = sort_out(values, [&](ir::ValueId id) { return is_shared(trace_, id); });
   Results results;
   if (!sorted.shared.empty()) {
     peers_->meetings().announcing([&] {
       auto unions =
-          peers_->unite(group::Topic::Read, sorted.shared, {values_of(storages_.live()), due()});
+          peers_->unite(dist::Topic::Read, sorted.shared, {values_of(storages_.live()), due()});
       // The private values may be views that no storage holds, and must outlast this read.
       wanted_ = std::move(unions[0]);
       wanted_.insert(wanted_.end(), sorted.own.begin(), sorted.own.end());
@@ -75,8 +75,8 @@ std::vector<at::Tensor> Evaluator::read_with_peers(const Values& values, const s
 
 Evaluator::Outcome Evaluator::finish_with_peers(const std::vector<Values>& choices, bool rehearse) {
   const Sorted effects =
-      sort_out(trace_.effects(), [&](plan::NodeId id) { return is_shared_node(trace_, id); });
-  const std::vector<Values> unions = peers_->unite(group::Topic::Exit, {}, choices);
+      sort_out(trace_.effects(), [&](ir::NodeId id) { return is_shared_node(trace_, id); });
+  const std::vector<Values> unions = peers_->unite(dist::Topic::Exit, {}, choices);
   wanted_ = unions[0];
   // Each choice that is tried costs a meeting.
   std::vector<Values> distinct;
@@ -89,7 +89,7 @@ Evaluator::Outcome Evaluator::finish_with_peers(const std::vector<Values>& choic
 
   std::vector<Values> own;
   for (const Values& values : std::span(choices).subspan(choice)) {
-    own.push_back(sort_out(values, [&](plan::ValueId id) { return is_shared(trace_, id); }).own);
+    own.push_back(sort_out(values, [&](ir::ValueId id) { return is_shared(trace_, id); }).own);
   }
   if (!own[0].empty() || !effects.own.empty()) {
     outcome = finish_first(own, effects.own, rehearse);

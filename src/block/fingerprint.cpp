@@ -16,7 +16,7 @@ struct Hash {
   void add_text(std::string_view text) { add(static_cast<int64_t>(checksum(text))); }
 
   void add(const TensorType& type) {
-    const plan::Geometry& geometry = type.geometry;
+    const ir::Geometry& geometry = type.geometry;
     for (int dim = 0; dim < geometry.rank(); ++dim) {
       add(geometry.sizes[dim]);
       add(geometry.sizes[dim] > 1 ? geometry.strides[dim] : 0);
@@ -49,11 +49,11 @@ struct Hash {
 
 }  // namespace
 
-bool is_shared_node(const record::Trace& trace, plan::NodeId id) {
-  const plan::Node& node = trace.graph().node(id);
+bool is_shared_node(const record::Trace& trace, ir::NodeId id) {
+  const ir::Node& node = trace.graph().node(id);
   return node.signature->results.empty()
              ? std::ranges::any_of(trace.graph().operands(id),
-                                   [&](plan::ValueId value) { return is_shared(trace, value); })
+                                   [&](ir::ValueId value) { return is_shared(trace, value); })
              : is_shared(trace, node.first_result);
 }
 
@@ -77,13 +77,13 @@ uint64_t Fingerprint::hash_of(const Kernel& kernel) {
 }
 
 std::vector<c10::IValue*> Fingerprint::catch_up() {
-  const plan::Graph& graph = trace_.graph();
+  const ir::Graph& graph = trace_.graph();
   std::vector<c10::IValue*> keys;
   for (; next_ < graph.node_count(); ++next_) {
     const Kernel& kernel = as_kernel(*graph.node(next_).signature);
     const bool shared = is_shared_node(trace_, next_);
     Hash hash{hash_of(kernel)};
-    for (const plan::ValueId operand : graph.operands(next_)) {
+    for (const ir::ValueId operand : graph.operands(next_)) {
       hash.add(static_cast<int64_t>(names_[operand]));
     }
     const bool has_key = shared && kernel.window_argument >= 0;
@@ -94,7 +94,7 @@ std::vector<c10::IValue*> Fingerprint::catch_up() {
       hash.add_value(scalar);
     }
     for (size_t result = 0; result < kernel.results.size(); ++result) {
-      const auto value = static_cast<plan::ValueId>(names_.size());
+      const auto value = static_cast<ir::ValueId>(names_.size());
       hash.add(graph.value(value).batch[0].dim);
       names_.push_back(shared ? shared_values_.size() : hash.sum);
       if (shared) {
@@ -110,14 +110,14 @@ std::vector<c10::IValue*> Fingerprint::catch_up() {
 }
 
 std::string Fingerprint::describe(size_t index) const {
-  const plan::Graph& graph = trace_.graph();
-  const plan::NodeId id = shared_nodes_[index];
+  const ir::Graph& graph = trace_.graph();
+  const ir::NodeId id = shared_nodes_[index];
   const Kernel& kernel = as_kernel(*graph.node(id).signature);
   const KernelScope scope;
   std::ostringstream text;
   text << kernel.name << "(";
   const char* comma = "";
-  for (const plan::ValueId operand : graph.operands(id)) {
+  for (const ir::ValueId operand : graph.operands(id)) {
     text << std::exchange(comma, ", ") << to_string(trace_.type(operand));
   }
   const auto show = [&](const c10::IValue& value) {

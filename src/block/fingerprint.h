@@ -28,27 +28,27 @@ class Fingerprint {
   /// The node behind one of the hashes, for the user.
   std::string describe(size_t index) const;
 
-  int64_t number_of(plan::ValueId shared) const { return static_cast<int64_t>(names_[shared]); }
-  plan::ValueId value_of(int64_t number) const { return shared_values_.at(number); }
+  int64_t number_of(ir::ValueId shared) const { return static_cast<int64_t>(names_[shared]); }
+  ir::ValueId value_of(int64_t number) const { return shared_values_.at(number); }
 
  private:
   uint64_t hash_of(const Kernel& kernel);
 
   record::Trace& trace_;
-  plan::NodeId next_ = 0;
+  ir::NodeId next_ = 0;
   std::unordered_map<uint64_t, uint64_t> kernels_;
   /// For each value: its number if it is shared, and otherwise a hash of how it was computed.
   std::vector<uint64_t> names_;
-  std::vector<plan::ValueId> shared_values_;
-  std::vector<plan::NodeId> shared_nodes_;
+  std::vector<ir::ValueId> shared_values_;
+  std::vector<ir::NodeId> shared_nodes_;
   std::vector<uint64_t> hashes_;
 };
 
-inline bool is_shared(const record::Trace& trace, plan::ValueId id) {
+inline bool is_shared(const record::Trace& trace, ir::ValueId id) {
   return trace.descent(id) != record::Descent::None;
 }
 
-bool is_shared_node(const record::Trace& trace, plan::NodeId id);
+bool is_shared_node(const record::Trace& trace, ir::NodeId id);
 
 /// Such as "Double[9, 4]".
 std::string to_string(const TensorType& type);

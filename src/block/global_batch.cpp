@@ -9,9 +9,9 @@
 namespace wholebatch {
 namespace {
 
-using group::rank_name;
-using group::Reader;
-using group::Writer;
+using dist::rank_name;
+using dist::Reader;
+using dist::Writer;
 
 /// What one process says of a tensor that it splits.
 struct Offer {
@@ -31,7 +31,7 @@ struct Offer {
         device(member.tensor.device().type()),
         requires_grad(member.tensor.requires_grad() && at::GradMode::is_enabled()) {
     std::iota(order.rbegin(), order.rend(), 0);
-    if (const plan::Geometry dense = geometry_of(member.tensor).densified();
+    if (const ir::Geometry dense = geometry_of(member.tensor).densified();
         !dense.is_contiguous()) {
       std::ranges::stable_sort(order, {}, [&](int64_t index) { return dense.strides[index]; });
     }
@@ -64,7 +64,7 @@ struct Offer {
 
   /// The dense type with this many rows.
   TensorType type(int64_t count, at::Device own_device) const {
-    plan::Geometry geometry{sizes, sizes, 0, static_cast<int64_t>(c10::elementSize(dtype))};
+    ir::Geometry geometry{sizes, sizes, 0, static_cast<int64_t>(c10::elementSize(dtype))};
     geometry.sizes[dim] = count;
     for (int64_t stride = 1; const int64_t index : order) {
       geometry.strides[index] = stride;
@@ -77,7 +77,7 @@ struct Offer {
 /// The offer of the process with the most rows, once the others are found to agree with it. One
 /// with no rows has no length to pad to, so only its device counts.
 const Offer& agreed(const std::vector<Offer>& offers, const std::string& name,
-                    group::Meetings& meetings) {
+                    dist::Meetings& meetings) {
   const auto fullest = std::ranges::max_element(offers, {}, &Offer::rows);
   for (int rank = 0; rank < std::ssize(offers); ++rank) {
     const Offer& offer = offers[rank];
@@ -104,7 +104,7 @@ bool GlobalBatches::is_global(const at::Tensor& tensor) {
 }
 
 void GlobalBatches::join(const std::vector<Batched*>& members) {
-  group::Meetings& meetings = peers_.meetings();
+  dist::Meetings& meetings = peers_.meetings();
   Writer message;
   message.number(std::ssize(members));
   for (const Batched* member : members) {
@@ -118,9 +118,9 @@ void GlobalBatches::join(const std::vector<Batched*>& members) {
     recorder_.prepare_split(member->tensor);
     offer.write(message);
   }
-  std::vector<Reader> all = meetings.meet(group::Topic::Split, message);
-  const std::vector<int64_t> counts = group::next_numbers(all);
-  if (const auto dissent = group::find_dissent(counts)) {
+  std::vector<Reader> all = meetings.meet(dist::Topic::Split, message);
+  const std::vector<int64_t> counts = dist::next_numbers(all);
+  if (const auto dissent = dist::find_dissent(counts)) {
     meetings.fail_together(c10::str(
         rank_name(dissent->rank), " splits ", counts[dissent->rank], " tensors, and ",
         rank_name(dissent->reference), " splits ", counts[dissent->reference],
@@ -169,8 +169,8 @@ at::Tensor GlobalBatches::make_global(const Batched& member, const TensorType& t
   const at::Tensor own = is_in_place ? member.tensor
                                      : move_rows(member, type, dim, held,
                                                  [&](int r) { return spread.share(rows, r); });
-  const plan::Layout batch{static_cast<int32_t>(dim), static_cast<int32_t>(rows), 1};
-  const plan::ValueId input = trace_.add_input(type, batch, record::Descent::Data);
+  const ir::Layout batch{static_cast<int32_t>(dim), static_cast<int32_t>(rows), 1};
+  const ir::ValueId input = trace_.add_input(type, batch, record::Descent::Data);
   peers_.own_rows().emplace(input, storages_.read(own));
   // The copy is a split value like any other, which is gathered if something needs it whole.
   return storages_.make_placeholder(trace_.add_copy(input));
@@ -181,14 +181,14 @@ at::Tensor GlobalBatches::move_rows(const Batched& member, const TensorType& typ
                                     const plan::Spread& held,
                                     const std::function<plan::Share(int)>& wanted_by) {
   const KernelScope scope;
-  group::Meetings& meetings = peers_.meetings();
+  dist::Meetings& meetings = peers_.meetings();
   const int64_t rows = type.geometry.sizes[dim];
   const Element element{type.element.dtype, meetings.channel().carrier(type.element.device)};
   const auto rows_first = [&](int64_t count) {
-    plan::Shape sizes = type.geometry.sizes;
+    ir::Shape sizes = type.geometry.sizes;
     sizes.erase(sizes.begin() + dim);
     sizes.insert(sizes.begin(), count);
-    return allocate(plan::contiguous(sizes, type.geometry.itemsize), element);
+    return allocate(ir::contiguous(sizes, type.geometry.itemsize), element);
   };
   const at::Tensor received = rows_first(wanted_by(held.rank).count);
   if (type.geometry.numel() > 0 && !type.element.device.is_meta()) {
@@ -208,9 +208,9 @@ at::Tensor GlobalBatches::move_rows(const Batched& member, const TensorType& typ
                                                         part.count));
       }
     }
-    meetings.meet(group::Topic::More);  // All have the memory that they need.
+    meetings.meet(dist::Topic::More);  // All have the memory that they need.
     meetings.waiting([&] {
-      meetings.channel().all_to_all(group::bytes_of(sent), sent_sizes, group::bytes_of(received),
+      meetings.channel().all_to_all(dist::bytes_of(sent), sent_sizes, dist::bytes_of(received),
                                     received_sizes);
     });
   }
@@ -224,7 +224,7 @@ void GlobalBatches::note_call(const c10::OperatorHandle& op, const Stack& return
     const at::Tensor& result = returns[0].toTensor();
     if (is_strided(result) && !result.is_meta() && !storages_.is_pending(result)) {
       const KernelScope scope;
-      group::bytes_of(result).zero_();
+      dist::bytes_of(result).zero_();
     }
   }
 }
@@ -233,10 +233,10 @@ std::vector<at::Tensor> GlobalBatches::private_gradients(const record::Journal& 
                                                          record::Runner& runner) {
   std::vector<at::Tensor> gradients;
   std::vector<size_t> waiting;
-  std::vector<plan::ValueId> values;
+  std::vector<ir::ValueId> values;
   for (const at::Tensor& gradient : journal.gradients()) {
     const record::Tracked* tracked = storages_.find(gradient);
-    const auto is_shared_value = [&](plan::ValueId id) { return is_shared(trace_, id); };
+    const auto is_shared_value = [&](ir::ValueId id) { return is_shared(trace_, id); };
     if (!is_strided(gradient) ||
         (tracked != nullptr &&
          (!tracked->marks.empty() ||

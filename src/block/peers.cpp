@@ -8,9 +8,9 @@
 namespace wholebatch {
 namespace {
 
-using group::Reader;
-using group::Topic;
-using group::Writer;
+using dist::Reader;
+using dist::Topic;
+using dist::Writer;
 
 /// The collectives, and the order of the whole ops, which decides the bits of a sum of replicas.
 uint64_t hash_of(const plan::Plan& plan) {
@@ -33,9 +33,9 @@ uint64_t hash_of(const plan::Plan& plan) {
 }
 
 /// " that aten::addmm takes"
-std::string first_reader(const plan::Subgraph& subgraph, plan::ValueId leaf) {
-  const plan::Graph& graph = subgraph.graph();
-  for (const plan::NodeId id : subgraph.nodes()) {
+std::string first_reader(const plan::Subgraph& subgraph, ir::ValueId leaf) {
+  const ir::Graph& graph = subgraph.graph();
+  for (const ir::NodeId id : subgraph.nodes()) {
     if (const auto operands = graph.operands(id); std::ranges::count(operands, leaf) > 0) {
       return " that " + graph.node(id).signature->name + " takes";
     }
@@ -56,9 +56,9 @@ std::vector<Reader> Peers::meet(Topic topic, const Claims& claims, const Writer&
       std::accumulate(claims.hashes.begin(), claims.hashes.end(), claims.hashes.size(), mixed);
   std::vector<Reader> all =
       meetings_.meet(topic, Writer().number(static_cast<int64_t>(sum)).append(message));
-  if (const auto dissent = group::find_dissent(group::next_numbers(all))) {
+  if (const auto dissent = dist::find_dissent(dist::next_numbers(all))) {
     meetings_.fail_together(
-        claims.complain(group::rank_name(dissent->rank), group::rank_name(dissent->reference),
+        claims.complain(dist::rank_name(dissent->rank), dist::rank_name(dissent->reference),
                         meetings_.find_difference(*dissent, claims.hashes, claims.describe)));
   }
   return all;
@@ -69,13 +69,13 @@ std::vector<Peers::Values> Peers::unite(Topic topic, const Values& same,
   const std::vector<c10::IValue*> keys = fingerprint_.catch_up();
   Writer message;
   uint64_t named = 0;
-  for (const plan::ValueId id : same) {
+  for (const ir::ValueId id : same) {
     named = mixed(named + 1, fingerprint_.number_of(id));
   }
   message.number(static_cast<int64_t>(named));
   for (const Values& list : lists) {
     std::vector<int64_t> numbers;
-    for (const plan::ValueId id : list) {
+    for (const ir::ValueId id : list) {
       if (is_shared(trace_, id)) {
         numbers.push_back(fingerprint_.number_of(id));
       }
@@ -98,9 +98,9 @@ std::vector<Peers::Values> Peers::unite(Topic topic, const Values& same,
   };
   const auto describe = [&](size_t index) { return fingerprint_.describe(index); };
   std::vector<Reader> all = meet(topic, {fingerprint_.hashes(), describe, complain}, message);
-  if (const auto dissent = group::find_dissent(group::next_numbers(all))) {
-    meetings_.fail_together(group::rank_name(dissent->rank) + " reads another value than " +
-                            group::rank_name(dissent->reference) +
+  if (const auto dissent = dist::find_dissent(dist::next_numbers(all))) {
+    meetings_.fail_together(dist::rank_name(dissent->rank) + " reads another value than " +
+                            dist::rank_name(dissent->reference) +
                             ". All processes must read the same values, in the same order.");
   }
 
@@ -124,7 +124,7 @@ std::vector<Peers::Values> Peers::unite(Topic topic, const Values& same,
 
 bool Peers::all_agree(bool yes) {
   std::vector<Reader> all = meetings_.meet(Topic::More, Writer().number(yes ? 1 : 0));
-  return std::ranges::count(group::next_numbers(all), 0) == 0;
+  return std::ranges::count(dist::next_numbers(all), 0) == 0;
 }
 
 void Peers::compare(const Evaluation& evaluation, const run::Bindings& bindings) {
@@ -133,7 +133,7 @@ void Peers::compare(const Evaluation& evaluation, const run::Bindings& bindings)
   // Each use of a parameter is a leaf of its own. Their kernels tell their types apart.
   std::map<std::pair<const void*, uint64_t>, uint64_t> known;
   for (size_t i = 0; i < leaves.size(); ++i) {
-    const plan::Signature& producer = trace_.graph().producer(leaves[i]);
+    const ir::Signature& producer = trace_.graph().producer(leaves[i]);
     if (producer.kind != Kernel::Kind::Input || own_rows_.contains(leaves[i])) {
       hashes.push_back(0);
       continue;

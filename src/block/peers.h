@@ -5,7 +5,7 @@
 
 #include "block/fingerprint.h"
 #include "block/reporter.h"
-#include "group/meetings.h"
+#include "dist/meetings.h"
 #include "run/courier.h"
 #include "run/executor.h"
 
@@ -13,19 +13,19 @@ namespace wholebatch {
 
 class Peers {
  public:
-  using Values = std::vector<plan::ValueId>;
+  using Values = std::vector<ir::ValueId>;
 
   Peers(c10d::ProcessGroup& group, record::Trace& trace, Frontend& frontend);
 
-  group::Meetings& meetings() { return meetings_; }
+  dist::Meetings& meetings() { return meetings_; }
   plan::Spread& spread() { return spread_; }
   /// For each input that stands for a global batch, the private one that holds this process's rows.
-  std::unordered_map<plan::ValueId, plan::ValueId>& own_rows() { return own_rows_; }
+  std::unordered_map<ir::ValueId, ir::ValueId>& own_rows() { return own_rows_; }
 
   /// Checks that all have recorded the same step and name the `same` values, and takes rank 0's
   /// random keys. Returns for each list the shared values that any process has in it, in order, and
   /// each as often as any has it.
-  std::vector<Values> unite(group::Topic topic, const Values& same,
+  std::vector<Values> unite(dist::Topic topic, const Values& same,
                             const std::vector<Values>& lists);
 
   bool all_agree(bool yes);
@@ -51,19 +51,19 @@ class Peers {
     const std::vector<uint64_t>& hashes;
     std::function<std::string(size_t)> describe;
     std::function<std::string(const std::string& rank, const std::string& reference,
-                              const group::Meetings::Difference& difference)>
+                              const dist::Meetings::Difference& difference)>
         complain;
   };
 
   /// Meets with the claims' sum before the message, and throws if the sums differ.
-  std::vector<group::Reader> meet(group::Topic topic, const Claims& claims,
-                                  const group::Writer& message = {});
+  std::vector<dist::Reader> meet(dist::Topic topic, const Claims& claims,
+                                  const dist::Writer& message = {});
 
   record::Trace& trace_;
-  group::Meetings meetings_;
+  dist::Meetings meetings_;
   Fingerprint fingerprint_;
   plan::Spread spread_;
-  std::unordered_map<plan::ValueId, plan::ValueId> own_rows_;
+  std::unordered_map<ir::ValueId, ir::ValueId> own_rows_;
   std::vector<uint64_t> gradient_sums_;
   std::vector<TensorType> gradient_types_;
   /// This process has withdrawn from a run, and the others are waiting to hear what comes next.

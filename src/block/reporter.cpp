@@ -27,7 +27,7 @@ void Reporter::note_whole_op(const record::Site& site) {
 
 void Reporter::note_whole_ops(const plan::Subgraph& subgraph) {
   reported_.resize(trace_.graph().node_count());
-  for (const plan::NodeId id : subgraph.nodes()) {
+  for (const ir::NodeId id : subgraph.nodes()) {
     if (trace_.graph().node(id).lacks_rule && !reported_[id]) {
       note_whole_op(trace_.site(id));
       reported_[id] = true;
@@ -37,7 +37,7 @@ void Reporter::note_whole_ops(const plan::Subgraph& subgraph) {
 
 Explainer Reporter::explain(const Evaluation& evaluation) const {
   return {evaluation.subgraph, *evaluation.plan,
-          [this](plan::NodeId id) { return to_string(trace_.site(id)); }};
+          [this](ir::NodeId id) { return to_string(trace_.site(id)); }};
 }
 
 void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& read,
@@ -72,7 +72,7 @@ void Reporter::warn_if_costly(const Evaluation& evaluation) {
 
 BudgetError Reporter::does_not_fit(const Evaluation& evaluation) const {
   const plan::Plan& plan = *evaluation.plan;
-  if (plan.hungriest == plan::kNone) {
+  if (plan.hungriest == ir::kNone) {
     return account_.error(account_.spent(), "the recorded step", "Raise the budget.");
   }
   std::string advice = options_.spill ? "Raise the budget" : "Raise the budget, pass spill=";

@@ -15,7 +15,7 @@ namespace wholebatch {
 
 /// A subgraph with the plan that computes its roots.
 struct Evaluation {
-  std::vector<plan::ValueId> roots;
+  std::vector<ir::ValueId> roots;
   plan::Subgraph subgraph;
   plan::Limits limits;
   std::shared_ptr<const plan::Plan> plan;

@@ -22,13 +22,13 @@ bool any_value(const Tracked& tracked, Test test) {
   return std::ranges::any_of(tracked.segments, test, &record::Segment::value);
 }
 
-bool has_batch(const Tracked& tracked, const plan::Graph& graph) {
+bool has_batch(const Tracked& tracked, const ir::Graph& graph) {
   return any_value(tracked,
-                   [&](plan::ValueId id) { return static_cast<bool>(graph.value(id).batch[0]); });
+                   [&](ir::ValueId id) { return static_cast<bool>(graph.value(id).batch[0]); });
 }
 
-bool is_opaque(const Tracked& tracked, const plan::Graph& graph) {
-  return any_value(tracked, [&](plan::ValueId id) { return graph.type(id).opaque; });
+bool is_opaque(const Tracked& tracked, const ir::Graph& graph) {
+  return any_value(tracked, [&](ir::ValueId id) { return graph.type(id).opaque; });
 }
 
 }  // namespace
@@ -77,13 +77,13 @@ Survivors::Group find_constants(record::Storages& storages, const record::Trace&
     return tracked->segments.empty() || tracked->birth == Tracked::Birth::Before ||
            has_batch(*tracked, trace.graph()) || is_opaque(*tracked, trace.graph()) ||
            any_value(*tracked,
-                     [&](plan::ValueId id) { return trace.descent(id) == record::Descent::Data; });
+                     [&](ir::ValueId id) { return trace.descent(id) == record::Descent::Data; });
   });
   return constants;
 }
 
-std::vector<plan::ValueId> values_of(const Survivors::Group& group) {
-  std::vector<plan::ValueId> values;
+std::vector<ir::ValueId> values_of(const Survivors::Group& group) {
+  std::vector<ir::ValueId> values;
   for (const Tracked* tracked : group) {
     std::ranges::transform(tracked->segments, std::back_inserter(values), &record::Segment::value);
   }

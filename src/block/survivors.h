@@ -29,6 +29,6 @@ Survivors find_survivors(record::Storages& storages, const record::Trace& trace,
 /// The pending storages that were made in the block and owe nothing to the batch's data.
 Survivors::Group find_constants(record::Storages& storages, const record::Trace& trace);
 
-std::vector<plan::ValueId> values_of(const Survivors::Group& group);
+std::vector<ir::ValueId> values_of(const Survivors::Group& group);
 
 }  // namespace wholebatch

@@ -95,7 +95,7 @@ void Explainer::add_to(Report& report, int64_t spent, const std::string& reader)
 }
 
 std::string Explainer::hungriest() const {
-  if (plan_.hungriest == plan::kNone) {
+  if (plan_.hungriest == ir::kNone) {
     return "the recorded step";
   }
   return describe(plan_.hungriest) +
@@ -103,7 +103,7 @@ std::string Explainer::hungriest() const {
          ", with the gradients and other whole values that exist by then";
 }
 
-std::string Explainer::cost_warning(std::span<const plan::ValueId> roots,
+std::string Explainer::cost_warning(std::span<const ir::ValueId> roots,
                                     const plan::Limits& planned, int64_t budget,
                                     bool has_spill) const {
   const auto mends = [&](const plan::Limits& limits) {

@@ -26,7 +26,7 @@ bool is_costly(const plan::Plan& plan, const plan::Limits& limits);
 class Explainer {
  public:
   /// Gives `describe_site` of a node.
-  using Sites = std::function<std::string(plan::NodeId)>;
+  using Sites = std::function<std::string(ir::NodeId)>;
 
   Explainer(const plan::Subgraph& subgraph, const plan::Plan& plan, Sites sites)
       : subgraph_(subgraph), plan_(plan), sites_(std::move(sites)) {}
@@ -39,7 +39,7 @@ class Explainer {
   std::string hungriest() const;
 
   /// Says what would mend a costly plan. `has_spill` is whether the front end has that option.
-  std::string cost_warning(std::span<const plan::ValueId> roots, const plan::Limits& planned,
+  std::string cost_warning(std::span<const ir::ValueId> roots, const plan::Limits& planned,
                            int64_t budget, bool has_spill) const;
 
  private:

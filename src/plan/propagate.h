@@ -6,9 +6,11 @@
 #include <span>
 #include <vector>
 
-#include "plan/graph.h"
+#include "ir/graph.h"
 
 namespace wholebatch::plan {
+
+using namespace ir;
 
 struct Choice {
   Cut cut;

@@ -31,8 +31,8 @@ std::vector<at::Tensor> dense_parts(const at::Tensor& tensor) {
 
 }  // namespace
 
-plan::Layout Recorder::Lineage::batch_in(const at::Tensor& result, bool is_dynamic) const {
-  const plan::Layout guess = plan::guess_batch(sizes, batch, result.sizes().vec());
+ir::Layout Recorder::Lineage::batch_in(const at::Tensor& result, bool is_dynamic) const {
+  const ir::Layout guess = plan::guess_batch(sizes, batch, result.sizes().vec());
   if (batch && !guess && is_dynamic && result.dim() > 0 && result.size(0) > 1 &&
       result.size(0) <= INT32_MAX) {
     return {0, static_cast<int32_t>(result.size(0)), 1};  // The rows that a mask selected.
@@ -89,7 +89,7 @@ void Recorder::protect_target(const at::Tensor& target, bool may_resize) {
     remember_data(target);
   }
   for (const at::Tensor& part : dense_parts(target)) {
-    plan::Span span = geometry_of(part).span();
+    ir::Span span = geometry_of(part).span();
     if (may_resize && span.size() == 0) {
       span.end = std::max(span.end, static_cast<int64_t>(part.storage().nbytes()));
     }
@@ -153,7 +153,7 @@ void Recorder::settle(Tracked& tracked, const std::string& cause) {
     }
     // What was split, or came from the batch, is still recorded from here on.
     if (tracked.birth != Tracked::Birth::Before && trace_.descent(segment.value) != Descent::None) {
-      plan::Geometry geometry = trace_.graph().type(segment.value).geometry;
+      ir::Geometry geometry = trace_.graph().type(segment.value).geometry;
       geometry.offset = segment.span.begin / geometry.itemsize;
       tracked.marks.add(geometry, trace_.graph().value(segment.value).batch[0]);
     }

@@ -179,7 +179,7 @@ std::optional<ValueId> fuse_slice_sum(Trace& trace, const Kernel& add, ValueId o
     fused.arguments.emplace_back(Tensor());
     fused.operands.push_back({.reusable = true});
     fused.operand_types.push_back(add.result_type(0));
-    for (plan::Factor& factor : fused.rule.factors) {
+    for (ir::Factor& factor : fused.rule.factors) {
       factor.operands.push_back(factor.results[0]);
     }
     fused.takes_any_strides = true;

@@ -6,7 +6,7 @@
 namespace wholebatch::record {
 namespace {
 
-uint64_t checksum_of(const Source& source, plan::Span span, std::vector<Source::Checksum>& known) {
+uint64_t checksum_of(const Source& source, ir::Span span, std::vector<Source::Checksum>& known) {
   if (const auto found = std::ranges::find(known, span, &Source::Checksum::span);
       found != known.end()) {
     return found->sum;
@@ -22,7 +22,7 @@ bool can_change_unseen(const c10::Storage& storage) {
 
 }  // namespace
 
-void Inputs::add(plan::ValueId id, const std::shared_ptr<Source>& source, plan::Span span,
+void Inputs::add(ir::ValueId id, const std::shared_ptr<Source>& source, ir::Span span,
                  const at::Tensor& tensor) {
   Input input{source, span};
   if (!tensor.is_inference()) {
@@ -55,35 +55,35 @@ void Inputs::verify(const Input& input, std::vector<Source::Checksum>& checked) 
   }
 }
 
-at::Tensor Inputs::fetch(plan::ValueId id, const TensorType& type, Checked& checked) const {
+at::Tensor Inputs::fetch(ir::ValueId id, const TensorType& type, Checked& checked) const {
   const Input& input = inputs_.at(id);
   verify(input, checked[input.source.get()]);
   input.source->checksums.clear();  // The next reader may follow a refill that is now harmless.
   TORCH_CHECK(input.span.begin % type.geometry.itemsize == 0,
               "wholebatch: views of different dtypes overlap at an odd offset. Clone one of them.");
-  plan::Geometry geometry = type.geometry;
+  ir::Geometry geometry = type.geometry;
   geometry.offset = input.span.begin / geometry.itemsize;
   return tensor_over(borrow_data(input.source->storage), geometry, type.element);
 }
 
-const Inputs::Input* Inputs::reader(const Source& source, plan::ValueId id) const {
+const Inputs::Input* Inputs::reader(const Source& source, ir::ValueId id) const {
   const auto found = inputs_.find(id);
   return found != inputs_.end() && found->second.source.get() == &source ? &found->second : nullptr;
 }
 
-std::optional<plan::Span> Inputs::cover(const Source& source, plan::Span span) const {
-  std::optional<plan::Span> covered;
-  for (const plan::ValueId id : source.readers) {
+std::optional<ir::Span> Inputs::cover(const Source& source, ir::Span span) const {
+  std::optional<ir::Span> covered;
+  for (const ir::ValueId id : source.readers) {
     if (const Input* input = reader(source, id); input != nullptr && input->span.overlaps(span)) {
-      covered = plan::hull(covered.value_or(span), input->span);
+      covered = ir::hull(covered.value_or(span), input->span);
     }
   }
   return covered;
 }
 
-void Inputs::redirect(Source& source, plan::Span span, const at::Tensor& copy, plan::Span covered) {
+void Inputs::redirect(Source& source, ir::Span span, const at::Tensor& copy, ir::Span covered) {
   const auto snapshot = std::make_shared<Source>(copy.storage());
-  std::erase_if(source.readers, [&](plan::ValueId id) {
+  std::erase_if(source.readers, [&](ir::ValueId id) {
     const Input* input = reader(source, id);
     if (input != nullptr && !input->span.overlaps(span)) {
       return false;
@@ -100,7 +100,7 @@ void Inputs::redirect(Source& source, plan::Span span, const at::Tensor& copy, p
 }
 
 void Inputs::watch(Source& source) {
-  for (const plan::ValueId id : source.readers) {
+  for (const ir::ValueId id : source.readers) {
     const Input* input = reader(source, id);
     if (input != nullptr && !input->checksum && source.storage.device().is_cpu()) {
       inputs_[id].checksum = checksum_of(source, input->span, source.checksums);

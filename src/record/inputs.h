@@ -9,21 +9,21 @@
 #include <vector>
 
 #include "aten/tensor_type.h"
-#include "plan/graph.h"
+#include "ir/graph.h"
 
 namespace wholebatch::record {
 
 /// A real storage, while the graph reads it.
 struct Source {
   struct Checksum {
-    plan::Span span;
+    ir::Span span;
     uint64_t sum = 0;
   };
 
   explicit Source(c10::Storage memory) : storage(std::move(memory)) {}
 
   c10::Storage storage;
-  std::vector<plan::ValueId> readers;
+  std::vector<ir::ValueId> readers;
   /// The recorder has seen a write to it, which explains a change of version.
   bool was_written = false;
   /// Recent checksums, so that a weight that is read again and again is summed once.
@@ -36,19 +36,19 @@ class Inputs {
   explicit Inputs(bool watches_all) : watches_all_(watches_all) {}
 
   /// `span` is the part of the source that the value shows. `tensor` gives its version counter.
-  void add(plan::ValueId id, const std::shared_ptr<Source>& source, plan::Span span,
+  void add(ir::ValueId id, const std::shared_ptr<Source>& source, ir::Span span,
            const at::Tensor& tensor);
-  bool contains(plan::ValueId id) const { return inputs_.contains(id); }
+  bool contains(ir::ValueId id) const { return inputs_.contains(id); }
 
   /// The value's data. Throws if that has changed since it was recorded. `checked` lists what this
   /// evaluation has already summed.
   using Checked = std::unordered_map<const Source*, std::vector<Source::Checksum>>;
-  at::Tensor fetch(plan::ValueId id, const TensorType& type, Checked& checked) const;
+  at::Tensor fetch(ir::ValueId id, const TensorType& type, Checked& checked) const;
 
   /// The span widened to all of the source's readers that overlap it, or nothing if none does.
-  std::optional<plan::Span> cover(const Source& source, plan::Span span) const;
+  std::optional<ir::Span> cover(const Source& source, ir::Span span) const;
   /// Makes those readers read `copy`, which holds the bytes of `covered`, from now on.
-  void redirect(Source& source, plan::Span span, const at::Tensor& copy, plan::Span covered);
+  void redirect(Source& source, ir::Span span, const at::Tensor& copy, ir::Span covered);
 
   /// Starts checksums on a source whose pointer is about to be handed out.
   void watch(Source& source);
@@ -60,18 +60,18 @@ class Inputs {
  private:
   struct Input {
     std::shared_ptr<Source> source;
-    plan::Span span;
+    ir::Span span;
     std::optional<c10::VariableVersion> version;
     uint32_t version_seen = 0;
     std::optional<uint64_t> checksum;
   };
 
   /// The reader, if it is still held and still reads this source.
-  const Input* reader(const Source& source, plan::ValueId id) const;
+  const Input* reader(const Source& source, ir::ValueId id) const;
   static void verify(const Input& input, std::vector<Source::Checksum>& checked);
 
   bool watches_all_;
-  std::unordered_map<plan::ValueId, Input> inputs_;
+  std::unordered_map<ir::ValueId, Input> inputs_;
 };
 
 }  // namespace wholebatch::record

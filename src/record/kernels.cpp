@@ -207,7 +207,7 @@ KernelPtr view_kernel(const TensorType& base, const TensorType& view) {
     kernel.kind = Kernel::Kind::View;
     kernel.operands.resize(1);
     kernel.add_result(view);
-    kernel.rule = plan::view_rule(base.geometry, view.geometry);
+    kernel.rule = ir::view_rule(base.geometry, view.geometry);
     kernel.linear = view.element == base.element && view.geometry.is_dense() &&
                     view.geometry.span() == base.geometry.span();
   });
@@ -219,7 +219,7 @@ KernelPtr scatter_kernel(const TensorType& base, const TensorType& view) {
     kernel.operands = {{.reusable = true}, {}};
     kernel.window = view;
     kernel.add_result(base);
-    kernel.rule = plan::scatter_rule(base.geometry, view.geometry);
+    kernel.rule = ir::scatter_rule(base.geometry, view.geometry);
   });
 }
 

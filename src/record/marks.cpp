@@ -2,16 +2,16 @@
 
 namespace wholebatch::record {
 
-void Marks::add(const plan::Geometry& geometry, plan::Layout batch) {
+void Marks::add(const ir::Geometry& geometry, ir::Layout batch) {
   const int64_t row = batch ? geometry.strides[batch.dim] * batch.inner * geometry.itemsize : 0;
   const Mark mark{geometry.span(), batch.dim, batch.rows, row};
   std::erase(marks_, mark);
   marks_.push_back(mark);
 }
 
-std::optional<plan::Layout> Marks::find(const plan::Geometry& view) const {
-  const plan::Span span = view.span();
-  std::optional<plan::Layout> found;
+std::optional<ir::Layout> Marks::find(const ir::Geometry& view) const {
+  const ir::Span span = view.span();
+  std::optional<ir::Layout> found;
   for (auto mark = marks_.rbegin(); mark != marks_.rend() && !(found && *found); ++mark) {
     if (mark->span.contains(span)) {
       found = layout_in(view, *mark);
@@ -20,7 +20,7 @@ std::optional<plan::Layout> Marks::find(const plan::Geometry& view) const {
   return found;
 }
 
-plan::Layout Marks::layout_in(const plan::Geometry& view, const Mark& mark) {
+ir::Layout Marks::layout_in(const ir::Geometry& view, const Mark& mark) {
   const auto step = [&](int dim) { return view.strides[dim] * view.itemsize; };
   if (mark.dim < 0) {
     return {};
@@ -28,7 +28,7 @@ plan::Layout Marks::layout_in(const plan::Geometry& view, const Mark& mark) {
   if (mark.dim < view.rank() && view.sizes[mark.dim] == mark.rows && step(mark.dim) == mark.row) {
     return {mark.dim, mark.rows, 1};
   }
-  plan::Layout fewer;
+  ir::Layout fewer;
   for (int32_t dim = 0; dim < view.rank() && mark.row > 0; ++dim) {
     const int64_t extent = step(dim) * view.sizes[dim];
     if (view.sizes[dim] < 2 || step(dim) == 0 || extent % mark.row != 0) {

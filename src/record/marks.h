@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "plan/geometry.h"
+#include "ir/geometry.h"
 
 namespace wholebatch::record {
 
@@ -13,15 +13,15 @@ namespace wholebatch::record {
 class Marks {
  public:
   /// An empty layout marks a batch too short to split.
-  void add(const plan::Geometry& geometry, plan::Layout batch);
+  void add(const ir::Geometry& geometry, ir::Layout batch);
 
   /// Nothing if the view lies in no marked part, and an empty layout if it has no batch.
-  std::optional<plan::Layout> find(const plan::Geometry& view) const;
+  std::optional<ir::Layout> find(const ir::Geometry& view) const;
   bool empty() const { return marks_.empty(); }
 
  private:
   struct Mark {
-    plan::Span span;
+    ir::Span span;
     int32_t dim = -1;
     int32_t rows = 0;
     /// Bytes from one row to the next.
@@ -30,7 +30,7 @@ class Marks {
     bool operator==(const Mark&) const = default;
   };
 
-  static plan::Layout layout_in(const plan::Geometry& view, const Mark& mark);
+  static ir::Layout layout_in(const ir::Geometry& view, const Mark& mark);
 
   std::vector<Mark> marks_;
 };

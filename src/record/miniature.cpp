@@ -24,7 +24,7 @@ struct Axis {
 };
 
 /// Other sizes, with the dimensions in the same order in memory. Those that are expanded stay so.
-plan::Geometry resized(plan::Geometry geometry, plan::Shape sizes) {
+ir::Geometry resized(ir::Geometry geometry, ir::Shape sizes) {
   std::vector<int> order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {},
@@ -96,7 +96,7 @@ class Miniature {
     constexpr int64_t kUnequal = -1;
     std::map<rules::Builder::Label, Axis> labelled;
     for (int32_t operand = 0; operand < std::ssize(whole_.operands); ++operand) {
-      const plan::Shape& sizes = builder.operand_geometry(operand).sizes;
+      const ir::Shape& sizes = builder.operand_geometry(operand).sizes;
       const rules::Builder::Labels& labels = builder.operand_labels(operand);
       for (int32_t dim = 0; labels.size() == sizes.size() && dim < std::ssize(sizes); ++dim) {
         if (labels[dim] != rules::Builder::kWhole && sizes[dim] != 1) {
@@ -114,7 +114,7 @@ class Miniature {
   }
 
   /// Ones, which nothing refuses, except that indices are zeros. A weight serves as it is.
-  at::Tensor stand_in(int32_t operand, plan::Shape sizes) const {
+  at::Tensor stand_in(int32_t operand, ir::Shape sizes) const {
     const Position position = whole_.operand_positions[operand];
     at::Tensor given = tensor_at(call_.arguments(), position);
     if (given.is_floating_point() && given.sizes() == at::IntArrayRef(sizes) &&
@@ -132,7 +132,7 @@ class Miniature {
   }
 
   Stack small_arguments() const {
-    std::vector<plan::Shape> sizes;
+    std::vector<ir::Shape> sizes;
     sizes.reserve(whole_.operand_types.size());
     for (const TensorType& type : whole_.operand_types) {
       sizes.push_back(type.geometry.sizes);
@@ -170,10 +170,10 @@ class Miniature {
     info_.entry->describe(builder);
     builder.finish();
 
-    const std::vector<plan::Factor>& factors = small.rule.factors;
+    const std::vector<ir::Factor>& factors = small.rule.factors;
     const auto factor_of = [&](const Axis& axis) {
       const Axis::Member member = axis.members[0];
-      return std::ranges::find(factors, member.dim, [&](const plan::Factor& factor) {
+      return std::ranges::find(factors, member.dim, [&](const ir::Factor& factor) {
         return factor.operands[member.operand].dim;
       });
     };
@@ -182,9 +182,9 @@ class Miniature {
     }
     unshare_lists(returns);
     for (size_t result = small.written.size(); const Position position : small.return_positions) {
-      plan::Shape sizes = small.results[result].geometry.sizes;
+      ir::Shape sizes = small.results[result].geometry.sizes;
       for (const Axis& axis : axes_) {
-        if (const plan::Place place = factor_of(axis)->results[result]) {
+        if (const ir::Place place = factor_of(axis)->results[result]) {
           sizes[place.dim] = sizes[place.dim] / kSmall * axis.size;
         }
       }

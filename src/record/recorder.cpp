@@ -29,7 +29,7 @@ bool overlaps_itself(const at::Tensor& tensor) {
 /// weight is listed twice. Its items take turns, where a node's operands are all read first.
 bool items_interfere(const Stack& stack, std::span<const Position> positions,
                      const std::vector<bool>& writes) {
-  std::unordered_multimap<const c10::StorageImpl*, std::pair<int32_t, plan::Span>> written;
+  std::unordered_multimap<const c10::StorageImpl*, std::pair<int32_t, ir::Span>> written;
   for (const Position position : positions) {
     if (position.item >= 0 && writes[position.index]) {
       const at::Tensor target = tensor_at(stack, position);
@@ -39,7 +39,7 @@ bool items_interfere(const Stack& stack, std::span<const Position> positions,
   }
   return !written.empty() && std::ranges::any_of(positions, [&](Position position) {
     const at::Tensor operand = tensor_at(stack, position);
-    const plan::Span span = geometry_of(operand).span();
+    const ir::Span span = geometry_of(operand).span();
     const auto [first, last] = written.equal_range(operand.storage().unsafeGetStorageImpl());
     return std::any_of(first, last, [&](const auto& entry) {
       return entry.second.first != position.item && entry.second.second.overlaps(span);
@@ -240,7 +240,7 @@ void Recorder::record(Pending& pending, const Kernel& kernel) {
     runner_.drew_by_counter();
   }
   // Values never change, so an exact copy of one is the value itself.
-  const plan::Graph& graph = trace_.graph();
+  const ir::Graph& graph = trace_.graph();
   const bool is_same = kernel.method == Kernel::Method::Copy && kernel.operands.back().reusable &&
                        graph.producer(operands.back()).kind == Kernel::Kind::Compute;
   const auto shortcut = is_same ? operands.back() : add_fused(trace_, kernel, operands);
@@ -288,10 +288,10 @@ void Recorder::note_history(const Pending& pending, bool is_split,
 
 void Recorder::split(const at::Tensor& tensor, int64_t dim) {
   const int64_t rows = tensor.size(dim);
-  const plan::Layout batch =
+  const ir::Layout batch =
       rows > 1 && tensor.numel() > 0
-          ? plan::Layout{static_cast<int32_t>(dim), static_cast<int32_t>(rows), 1}
-          : plan::Layout{};
+          ? ir::Layout{static_cast<int32_t>(dim), static_cast<int32_t>(rows), 1}
+          : ir::Layout{};
   settle_twins(tensor, "split");
   if (!storages_.is_pending(tensor) || !storages_.mark_pending(tensor, batch)) {
     prepare_split(tensor).marks.add(geometry_of(tensor), batch);
@@ -312,7 +312,7 @@ Tracked& Recorder::prepare_split(const at::Tensor& tensor) {
 }
 
 bool Recorder::has_batch_in(const at::Tensor& tensor, const std::vector<int64_t>& dims) {
-  const plan::Layout batch = trace_.graph().value(storages_.read(tensor)).batch[0];
+  const ir::Layout batch = trace_.graph().value(storages_.read(tensor)).batch[0];
   return batch && std::ranges::find(dims, batch.dim) != dims.end();
 }
 

@@ -71,10 +71,10 @@ class Recorder final : private rules::Tracer {
   /// What a call's operands owe to the batch: the first that has one, with its sizes.
   struct Lineage {
     bool descends = false;
-    plan::Layout batch;
-    plan::Shape sizes;
+    ir::Layout batch;
+    ir::Shape sizes;
 
-    plan::Layout batch_in(const at::Tensor& result, bool is_dynamic) const;
+    ir::Layout batch_in(const at::Tensor& result, bool is_dynamic) const;
   };
 
   bool has_batch_in(const at::Tensor& tensor, const std::vector<int64_t>& dims) override;

@@ -14,7 +14,7 @@ constexpr const char* kWaitingMessage =
     "wholebatch: this tensor's data is pending until its budget block ends, and was used outside "
     "the block's thread or by pointer. Use it after the block, with wholebatch.keep.";
 
-at::Tensor bytes_in(const c10::Storage& storage, plan::Span span) {
+at::Tensor bytes_in(const c10::Storage& storage, ir::Span span) {
   const TensorType type = bytes_type(span, storage.device());
   return tensor_over(borrow_data(storage), type.geometry, type.element);
 }
@@ -24,7 +24,7 @@ bool is_same(const c10::Storage& a, const c10::Storage& b) {
   return a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl();
 }
 
-plan::Span addresses_of(const c10::Storage& storage) {
+ir::Span addresses_of(const c10::Storage& storage) {
   const auto begin = std::bit_cast<intptr_t>(borrow_data(storage).data());
   return {begin, begin + static_cast<int64_t>(storage.nbytes())};
 }
@@ -36,8 +36,8 @@ bool is_lent(const c10::Storage& storage) {
 
 /// The span of a view with gaps, widened to whole steps of its outermost dimension where the
 /// storage allows. In that span the view's rows start at multiples of their length.
-plan::Span aligned_span(const plan::Geometry& view, int64_t storage_bytes) {
-  const plan::Span span = view.span();
+ir::Span aligned_span(const ir::Geometry& view, int64_t storage_bytes) {
+  const ir::Span span = view.span();
   int64_t step = view.itemsize;
   int64_t period = view.itemsize;
   for (int dim = 0; dim < view.rank(); ++dim) {
@@ -46,7 +46,7 @@ plan::Span aligned_span(const plan::Geometry& view, int64_t storage_bytes) {
       period = step * view.sizes[dim];
     }
   }
-  const plan::Span aligned{span.begin / step * step, span.begin / step * step + period};
+  const ir::Span aligned{span.begin / step * step, span.begin / step * step + period};
   return aligned.contains(span) && aligned.end <= storage_bytes ? aligned : span;
 }
 
@@ -115,7 +115,7 @@ Tracked* Storages::pending_twin(const at::Tensor& tensor) {
   if (loans_.empty() || !is_strided(tensor)) {
     return nullptr;
   }
-  const plan::Span addresses = addresses_of(tensor.storage());
+  const ir::Span addresses = addresses_of(tensor.storage());
   const auto twin = std::ranges::find_if(loans_, [&](const Loan& loan) {
     return loan.waiting.overlaps(addresses) && !is_same(loan.storage, tensor.storage());
   });
@@ -138,7 +138,7 @@ void Storages::start_waiting(const c10::Storage& storage) {
   lock(*storage.unsafeGetStorageImpl(), kWaitingMessage);
 }
 
-ValueId Storages::add_input(const at::Tensor& tensor, const TensorType& type, plan::Layout batch,
+ValueId Storages::add_input(const at::Tensor& tensor, const TensorType& type, ir::Layout batch,
                             Descent descent) {
   const ValueId id = trace_.add_input(type, batch, descent);
   if (type.geometry.numel() > 0) {
@@ -167,23 +167,23 @@ void Storages::scatter(Segment& segment, const TensorType& type, ValueId value) 
 
 // See Note [Segments]. Where no one segment holds the span, a new one starts as the storage's real
 // bytes and takes over the segments that it touches.
-Segment& Storages::covering_segment(Tracked& tracked, const at::Tensor& tensor, plan::Span span) {
+Segment& Storages::covering_segment(Tracked& tracked, const at::Tensor& tensor, ir::Span span) {
   auto& segments = tracked.segments;
   const auto covers = [&](const Segment& segment) { return segment.span.contains(span); };
   if (const auto found = std::ranges::find_if(segments, covers); found != segments.end()) {
     return *found;
   }
   TORCH_CHECK(tracked.has_data, "wholebatch: a view reaches outside its storage");
-  const plan::Span wanted =
+  const ir::Span wanted =
       aligned_span(geometry_of(tensor), static_cast<int64_t>(tensor.storage().nbytes()));
   Segment merged{wanted};
   const auto touches = [&](const Segment& segment) { return segment.span.overlaps(wanted); };
   for (const Segment& segment : segments) {
-    merged.span = touches(segment) ? plan::hull(merged.span, segment.span) : merged.span;
+    merged.span = touches(segment) ? ir::hull(merged.span, segment.span) : merged.span;
   }
   const TensorType bytes = bytes_type(merged.span, tensor.device());
   const auto batch = tracked.marks.find(bytes.geometry);
-  merged.value = add_input(tensor, bytes, batch.value_or(plan::Layout{}),
+  merged.value = add_input(tensor, bytes, batch.value_or(ir::Layout{}),
                            batch ? Descent::Data : Descent::None);
   for (const Segment& segment : segments) {
     if (touches(segment)) {
@@ -198,7 +198,7 @@ Segment& Storages::covering_segment(Tracked& tracked, const at::Tensor& tensor, 
 
 ValueId Storages::read(const at::Tensor& tensor) {
   const TensorType type = type_of(tensor);
-  const plan::Span span = type.geometry.span();
+  const ir::Span span = type.geometry.span();
   Tracked* tracked = find(tensor);
   const auto overlaps = [&](const Segment& segment) { return segment.span.overlaps(span); };
   if (tracked == nullptr || span.size() == 0 || std::ranges::none_of(tracked->segments, overlaps)) {
@@ -207,7 +207,7 @@ ValueId Storages::read(const at::Tensor& tensor) {
                 "wholebatch: a view reaches outside its storage");
     const auto batch = tracked != nullptr ? tracked->marks.find(type.geometry) : std::nullopt;
     return add_input(tensor, type,
-                     span.size() > 0 ? batch.value_or(plan::Layout{}) : plan::Layout{},
+                     span.size() > 0 ? batch.value_or(ir::Layout{}) : ir::Layout{},
                      batch ? Descent::Data : Descent::None);
   }
   const Segment& segment = covering_segment(*tracked, tensor, span);
@@ -221,7 +221,7 @@ ValueId Storages::read(const at::Tensor& tensor) {
   if (const NodeId node = trace_.graph().value(id).node; trace_.graph().node(node).lacks_rule) {
     const auto& views = tracked->lossy_views;
     const auto same =
-        std::ranges::find(views, type.geometry, &std::pair<plan::Geometry, Site>::first);
+        std::ranges::find(views, type.geometry, &std::pair<ir::Geometry, Site>::first);
     if (same != views.end()) {
       trace_.set_site(node, same->second);
     }
@@ -231,7 +231,7 @@ ValueId Storages::read(const at::Tensor& tensor) {
 
 void Storages::write(const at::Tensor& tensor, ValueId value) {
   const TensorType type = type_of(tensor);
-  const plan::Span span = type.geometry.span();
+  const ir::Span span = type.geometry.span();
   Tracked& tracked = track(tensor);
   if (span.size() == 0) {
     protect(tracked, span);  // Its version moves all the same.
@@ -276,21 +276,21 @@ at::Tensor Storages::make_placeholder(ValueId value) {
   return tensor;
 }
 
-bool Storages::mark_pending(const at::Tensor& tensor, plan::Layout batch) {
+bool Storages::mark_pending(const at::Tensor& tensor, ir::Layout batch) {
   const TensorType type = type_of(tensor);
   if (!batch || trace_.graph().value(read(tensor)).batch[0] == batch) {
     return true;
   }
   Segment& segment = covering_segment(track(tensor), tensor, type.geometry.span());
   const KernelPtr view = view_kernel(trace_.type(segment.value), relative(type, segment));
-  const plan::Layout in_base = view->rule.operand_layout(0, view->rule.cut_for_result(0, batch));
+  const ir::Layout in_base = view->rule.operand_layout(0, view->rule.cut_for_result(0, batch));
   if (in_base) {
     segment.value = trace_.add_copy(segment.value, in_base);
   }
   return static_cast<bool>(in_base);
 }
 
-void Storages::protect(Tracked& tracked, plan::Span span) {
+void Storages::protect(Tracked& tracked, ir::Span span) {
   const std::shared_ptr<Source> source = tracked.source.lock();
   const auto read = source ? trace_.inputs().cover(*source, span) : std::nullopt;
   const bool must_restore = tracked.birth == Tracked::Birth::Before &&
@@ -305,7 +305,7 @@ void Storages::protect(Tracked& tracked, plan::Span span) {
     return;
   }
   const KernelScope scope;
-  const plan::Span covered = read.value_or(span);
+  const ir::Span covered = read.value_or(span);
   const at::Tensor copy = bytes_in(c10::Storage(tracked.storage.lock()), covered).clone();
   if (must_restore) {
     tracked.backups.push_back({covered, copy});

@@ -27,8 +27,8 @@ namespace wholebatch::record {
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 struct Segment {
-  plan::Span span;
-  ValueId value = plan::kNone;
+  ir::Span span;
+  ValueId value = ir::kNone;
 };
 
 /// What a block knows about one storage.
@@ -39,7 +39,7 @@ struct Tracked {
   };
 
   struct Backup {
-    plan::Span span;
+    ir::Span span;
     at::Tensor bytes;
   };
 
@@ -62,7 +62,7 @@ struct Tracked {
   std::weak_ptr<Source> source;
   std::vector<Backup> backups;
   /// The view operators that lost the batch, to name them in the report.
-  std::vector<std::pair<plan::Geometry, Site>> lossy_views;
+  std::vector<std::pair<ir::Geometry, Site>> lossy_views;
 };
 
 class Storages {
@@ -89,10 +89,10 @@ class Storages {
   void write(const at::Tensor& tensor, ValueId value);
   at::Tensor make_placeholder(ValueId value);
   /// Declares the batch of a pending tensor. False if its segment cannot express that.
-  bool mark_pending(const at::Tensor& tensor, plan::Layout batch);
+  bool mark_pending(const at::Tensor& tensor, ir::Layout batch);
 
   /// Call before memory is changed at once. Copies what the graph reads or a failure must restore.
-  void protect(Tracked& tracked, plan::Span span);
+  void protect(Tracked& tracked, ir::Span span);
   /// Gives a storage the data of its segments, one tensor each, and ends its wait.
   void install(Tracked& tracked, std::vector<at::Tensor> data);
   /// Ends a storage's wait without its pending data. Using it then throws `message`.
@@ -104,14 +104,14 @@ class Storages {
   struct Loan {
     c10::Storage storage;
     /// Its addresses, while a write to it is pending.
-    plan::Span waiting;
+    ir::Span waiting;
   };
 
   Loan* find_loan(const c10::Storage& storage);
   void start_waiting(const c10::Storage& storage);
-  ValueId add_input(const at::Tensor& tensor, const TensorType& type, plan::Layout batch,
+  ValueId add_input(const at::Tensor& tensor, const TensorType& type, ir::Layout batch,
                     Descent descent);
-  Segment& covering_segment(Tracked& tracked, const at::Tensor& tensor, plan::Span span);
+  Segment& covering_segment(Tracked& tracked, const at::Tensor& tensor, ir::Span span);
   /// `type` as seen from the start of the segment.
   static TensorType relative(TensorType type, const Segment& segment);
   void scatter(Segment& segment, const TensorType& type, ValueId value);

@@ -19,13 +19,13 @@ ValueId Trace::add(const Kernel& kernel, std::span<const ValueId> operands,
     effects_.push_back(id);
   }
 
-  const plan::Node& node = graph_.node(id);
+  const ir::Node& node = graph_.node(id);
   bool is_barrier = false;
   for (size_t result = 0; result < kernel.results.size(); ++result) {
     is_barrier |= node.cut && !kernel.rule.result_layout(result, node.cut);
   }
   for (size_t i = 0; i < operands.size(); ++i) {
-    const plan::Layout split = graph_.value(operands[i]).split();
+    const ir::Layout split = graph_.value(operands[i]).split();
     is_barrier |=
         split && !kernel.operands[i].shape_only && split != kernel.rule.operand_layout(i, node.cut);
   }
@@ -35,14 +35,14 @@ ValueId Trace::add(const Kernel& kernel, std::span<const ValueId> operands,
   return node.first_result;
 }
 
-ValueId Trace::add_input(const TensorType& type, plan::Layout batch, Descent descent) {
+ValueId Trace::add_input(const TensorType& type, ir::Layout batch, Descent descent) {
   const ValueId id = graph_.add_input(*input_kernel(type), batch);
   descents_.push_back(descent);
   first_scalars_.push_back(static_cast<int32_t>(scalars_.size()));
   return id;
 }
 
-ValueId Trace::add_copy(ValueId id, plan::Layout batch) {
+ValueId Trace::add_copy(ValueId id, ir::Layout batch) {
   const ValueId copy = add(*copy_kernel(type(id)), {{id}});
   if (batch) {
     graph_.set_batch(copy, batch);
@@ -52,7 +52,7 @@ ValueId Trace::add_copy(ValueId id, plan::Layout batch) {
 }
 
 TensorType Trace::type(ValueId id) const {
-  const plan::Node& node = graph_.node(graph_.value(id).node);
+  const ir::Node& node = graph_.node(graph_.value(id).node);
   return as_kernel(*node.signature).result_type(id - node.first_result);
 }
 

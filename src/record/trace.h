@@ -8,14 +8,14 @@
 #include <vector>
 
 #include "aten/kernel.h"
-#include "plan/graph.h"
+#include "ir/graph.h"
 #include "record/inputs.h"
 #include "wholebatch/frontend.h"
 
 namespace wholebatch::record {
 
-using plan::NodeId;
-using plan::ValueId;
+using ir::NodeId;
+using ir::ValueId;
 
 /// What a value owes to the tensors that were split.
 enum class Descent : uint8_t {
@@ -35,16 +35,16 @@ class Trace {
  public:
   explicit Trace(Frontend& frontend) : frontend_(frontend), inputs_(!frontend.sees_pointers()) {}
 
-  plan::Graph& graph() { return graph_; }
-  const plan::Graph& graph() const { return graph_; }
+  ir::Graph& graph() { return graph_; }
+  const ir::Graph& graph() const { return graph_; }
   Inputs& inputs() { return inputs_; }
 
   /// Returns the first result.
   ValueId add(const Kernel& kernel, std::span<const ValueId> operands,
               std::span<const c10::IValue> scalars = {});
-  ValueId add_input(const TensorType& type, plan::Layout batch, Descent descent);
+  ValueId add_input(const TensorType& type, ir::Layout batch, Descent descent);
   /// A dense copy of a value, which then has the batch at `batch` if that is given.
-  ValueId add_copy(ValueId id, plan::Layout batch = {});
+  ValueId add_copy(ValueId id, ir::Layout batch = {});
 
   TensorType type(ValueId id) const;
   Descent descent(ValueId id) const { return descents_[id]; }
@@ -68,7 +68,7 @@ class Trace {
  private:
   Frontend& frontend_;
   const std::string* operator_ = nullptr;
-  plan::Graph graph_;
+  ir::Graph graph_;
   Inputs inputs_;
   std::vector<Descent> descents_;
   std::vector<c10::IValue> scalars_;

@@ -76,16 +76,16 @@ void Recorder::note_lossy_views(const Pending& pending, const at::Tensor& base) 
     return;
   }
   const Segment& segment = tracked->segments[0];
-  const plan::Layout batch = trace_.graph().value(segment.value).batch[0];
+  const ir::Layout batch = trace_.graph().value(segment.value).batch[0];
   for (const Position position :
        batch ? tensor_positions(pending.stack) : std::vector<Position>()) {
     const at::Tensor result = tensor_at(pending.stack, position);
     if (result.is_alias_of(base) && result.numel() > 0) {
-      plan::Geometry view = geometry_of(result);
-      plan::Geometry within = view;
+      ir::Geometry view = geometry_of(result);
+      ir::Geometry within = view;
       within.offset -= segment.span.begin / view.itemsize;
       if (within.offset >= 0 &&
-          !plan::view_rule(trace_.graph().type(segment.value).geometry, within)
+          !ir::view_rule(trace_.graph().type(segment.value).geometry, within)
                .cut_for_operand(0, batch)) {
         tracked->lossy_views.emplace_back(std::move(view),
                                           Site{pending.info.name, frontend_.where()});

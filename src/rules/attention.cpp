@@ -21,7 +21,7 @@ using at::Tensor;
 
 /// `products` is the number of matrix products over [queries, keys] that the kernel makes.
 void size_attention(Builder& builder, int products) {
-  const plan::Geometry& query = builder.operand_geometry(builder.operand("query"));
+  const ir::Geometry& query = builder.operand_geometry(builder.operand("query"));
   const int64_t keys = builder.operand_geometry(builder.operand("key")).sizes.at(2);
   builder.kernel().flops =
       2.0 * products * static_cast<double>(query.numel()) * static_cast<double>(keys);

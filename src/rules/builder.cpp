@@ -10,7 +10,7 @@ namespace {
 /// The labels of `.` count up from here, starting with its last dimension.
 constexpr Builder::Label kFirstShared = 1000;
 
-bool is_absent(const plan::Geometry& geometry) { return geometry.sizes == plan::Shape{0}; }
+bool is_absent(const ir::Geometry& geometry) { return geometry.sizes == ir::Shape{0}; }
 
 }  // namespace
 
@@ -45,11 +45,11 @@ std::vector<int32_t> Builder::returned(size_t index) const {
   return found;
 }
 
-const plan::Geometry& Builder::operand_geometry(int32_t operand) const {
+const ir::Geometry& Builder::operand_geometry(int32_t operand) const {
   return kernel_->operand_types.at(operand).geometry;
 }
 
-const plan::Geometry& Builder::result_geometry(int32_t result) const {
+const ir::Geometry& Builder::result_geometry(int32_t result) const {
   return kernel_->results.at(result).geometry;
 }
 
@@ -81,7 +81,7 @@ void Builder::pattern(const Pattern& pattern) {
   for (size_t index = 0; const auto& [dims, summed] : pattern.results) {
     for (const int32_t result : returned(index++)) {
       label_result(result, parse_dims(dims, result_geometry(result).rank(), false),
-                   summed ? plan::Combiner::Sum : plan::Combiner::None);
+                   summed ? ir::Combiner::Sum : ir::Combiner::None);
     }
   }
 }
@@ -93,9 +93,9 @@ void Builder::label_operand(int32_t operand, Labels labels, bool broadcasts) {
   }
 }
 
-void Builder::label_result(int32_t result, Labels labels, plan::Combiner combiner) {
+void Builder::label_result(int32_t result, Labels labels, ir::Combiner combiner) {
   if (is_absent(result_geometry(result))) {
-    kernel_->rule.combiners[result] = plan::Combiner::Sum;
+    kernel_->rule.combiners[result] = ir::Combiner::Sum;
     return;
   }
   mismatched_ |= std::ssize(labels) != result_geometry(result).rank();
@@ -103,7 +103,7 @@ void Builder::label_result(int32_t result, Labels labels, plan::Combiner combine
   kernel_->rule.combiners[result] = combiner;
 }
 
-void Builder::add_factor(plan::Factor factor) {
+void Builder::add_factor(ir::Factor factor) {
   if (factor.size > 1) {
     kernel_->rule.factors.push_back(std::move(factor));
   }
@@ -167,10 +167,10 @@ void Builder::copies_to_dtype(at::ScalarType dtype) {
   }
 }
 
-std::optional<plan::Factor> Builder::factor_of(Label label) const {
-  plan::Factor factor{-1, std::vector<plan::Place>(operands_.size()),
-                      std::vector<plan::Place>(results_.size())};
-  const auto place = [&](const Labelled& tensor, const plan::Shape& sizes, plan::Place& found) {
+std::optional<ir::Factor> Builder::factor_of(Label label) const {
+  ir::Factor factor{-1, std::vector<ir::Place>(operands_.size()),
+                      std::vector<ir::Place>(results_.size())};
+  const auto place = [&](const Labelled& tensor, const ir::Shape& sizes, ir::Place& found) {
     for (int32_t dim = 0; dim < std::ssize(tensor.labels); ++dim) {
       if (tensor.labels[dim] != label || (tensor.broadcasts && sizes[dim] == 1)) {
         continue;
@@ -190,7 +190,7 @@ std::optional<plan::Factor> Builder::factor_of(Label label) const {
   }
   for (int32_t i = 0; i < std::ssize(results_); ++i) {
     if (!place(results_[i], result_geometry(i).sizes, factor.results[i]) ||
-        (!factor.results[i] && kernel_->rule.combiners[i] == plan::Combiner::None)) {
+        (!factor.results[i] && kernel_->rule.combiners[i] == ir::Combiner::None)) {
       return std::nullopt;
     }
   }

@@ -28,17 +28,17 @@ class Builder : public Call {
   int32_t operand(std::string_view name) const { return operands(name).at(0); }
   /// The results behind the schema's `index`th return, likewise.
   std::vector<int32_t> returned(size_t index) const;
-  const plan::Geometry& operand_geometry(int32_t operand) const;
-  const plan::Geometry& result_geometry(int32_t result) const;
+  const ir::Geometry& operand_geometry(int32_t operand) const;
+  const ir::Geometry& result_geometry(int32_t result) const;
 
   void pattern(const Pattern& pattern);
   void pattern(std::string_view text) { pattern(Pattern::parse(text)); }
   /// A tensor of the shape [0] stands for one that is absent, and takes no labels.
   void label_operand(int32_t operand, Labels labels, bool broadcasts = false);
-  void label_result(int32_t result, Labels labels, plan::Combiner combiner = plan::Combiner::None);
+  void label_result(int32_t result, Labels labels, ir::Combiner combiner = ir::Combiner::None);
   const Labels& operand_labels(int32_t operand) const { return operands_.at(operand).labels; }
   /// Adds a factor that labels cannot express. Its places are taken on trust.
-  void add_factor(plan::Factor factor);
+  void add_factor(ir::Factor factor);
 
   /// All tensors broadcast against each other, element by element.
   void pointwise();
@@ -65,7 +65,7 @@ class Builder : public Call {
   };
 
   Labels parse_dims(std::string_view dims, int rank, bool broadcasts);
-  std::optional<plan::Factor> factor_of(Label label) const;
+  std::optional<ir::Factor> factor_of(Label label) const;
 
   Kernel* kernel_;
   std::vector<Labelled> operands_;

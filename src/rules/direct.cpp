@@ -60,7 +60,7 @@ void sum(Builder& builder) {
 Describe along_rows(Kernel::Direct direct) {
   return [direct](Builder& builder) {
     Kernel& kernel = builder.kernel();
-    const plan::Geometry& result = builder.result_geometry(0);
+    const ir::Geometry& result = builder.result_geometry(0);
     const auto is_like_result = [&](const TensorType& type) {
       return type.geometry.sizes == result.sizes;
     };
@@ -99,8 +99,8 @@ ops::Window window_of(const Stack& arguments, size_t dim) {
 void max_pool(Builder& builder) {
   // The loops list the places that a plane's windows read, and need one in each window.
   constexpr int64_t kMostTaps = 1 << 18;
-  const plan::Shape& sizes = builder.result_geometry(0).sizes;
-  const plan::Shape& input = builder.operand_geometry(0).sizes;
+  const ir::Shape& sizes = builder.result_geometry(0).sizes;
+  const ir::Shape& input = builder.operand_geometry(0).sizes;
   const ops::Window rows = window_of(builder.arguments(), 0);
   const ops::Window columns = window_of(builder.arguments(), 1);
   if (is_contiguous(builder.kernel()) && std::ranges::max(builder["dilation"].toIntVector()) == 1 &&

@@ -6,7 +6,7 @@ namespace wholebatch::rules {
 namespace {
 
 using Labels = Builder::Labels;
-using plan::Combiner;
+using ir::Combiner;
 
 /// Labels for the dimensions of index tensors start here, above those of `self`.
 constexpr Builder::Label kFirstIndexLabel = 100;
@@ -22,7 +22,7 @@ struct Indexed {
 std::optional<Indexed> label_indices(Builder& builder) {
   const Kernel& kernel = builder.kernel();
   const std::vector<int32_t> indices = builder.operands("indices");
-  const plan::Geometry& self = builder.operand_geometry(builder.operand("self"));
+  const ir::Geometry& self = builder.operand_geometry(builder.operand("self"));
   int rank = 0;
   for (const int32_t index : indices) {
     if (is_mask(kernel.operand_types[index].element.dtype)) {
@@ -39,7 +39,7 @@ std::optional<Indexed> label_indices(Builder& builder) {
   Indexed labels{labels_except(self.rank()), {}};
   std::vector<bool> indexed(self.rank());
   for (const int32_t index : indices) {
-    const plan::Shape& sizes = builder.operand_geometry(index).sizes;
+    const ir::Shape& sizes = builder.operand_geometry(index).sizes;
     const Labels own(broadcast.end() - std::ssize(sizes), broadcast.end());
     const int32_t dim = kernel.operand_positions[index].item;
     builder.label_operand(index, own, true);

@@ -37,13 +37,13 @@ void factorisation(Builder& builder) {
 /// These can factorise the transpose of a contiguous operand, and their derivatives then count on
 /// that. So every micro-batch must be contiguous just if the whole is.
 void contiguous_factorisation(Builder& builder) {
-  const plan::Geometry& matrices = builder.operand_geometry(0);
-  const plan::Geometry& last =
+  const ir::Geometry& matrices = builder.operand_geometry(0);
+  const ir::Geometry& last =
       builder.operand_geometry(builder.kernel().operands.size() > 1 ? 1 : 0);
   // A right-hand side of another shape is a batch of vectors or one matrix, by its sizes alone.
   const bool is_batched =
       last.rank() == matrices.rank() ||
-      last.sizes == plan::Shape(matrices.sizes.begin(), matrices.sizes.end() - 1);
+      last.sizes == ir::Shape(matrices.sizes.begin(), matrices.sizes.end() - 1);
   if (matrices.is_contiguous() && is_batched) {
     label_batches(builder, matrices.rank() - 2);
   }

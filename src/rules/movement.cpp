@@ -25,10 +25,10 @@ void cat(Builder& builder) {
   builder.label_result(0, labels_except(rank, {dim}));
   // Along `dim`, the operands are so many blocks of a common size, and so is the result:
   // [B] and [2*B] make [3*B].
-  plan::Factor blocks{0, std::vector<plan::Place>(builder.kernel().operands.size()), {{dim, 1}}};
+  ir::Factor blocks{0, std::vector<ir::Place>(builder.kernel().operands.size()), {{dim, 1}}};
   for (const int32_t operand : builder.operands("tensors")) {
-    const plan::Geometry& geometry = builder.operand_geometry(operand);
-    if (geometry.sizes == plan::Shape{0}) {
+    const ir::Geometry& geometry = builder.operand_geometry(operand);
+    if (geometry.sizes == ir::Shape{0}) {
       continue;  // Such a tensor joins any other.
     }
     builder.label_operand(operand, labels_except(rank, {dim}));
@@ -143,7 +143,7 @@ void renorm(Builder& builder) {
 }
 
 void repeat(Builder& builder) {
-  const plan::Geometry& self = builder.operand_geometry(0);
+  const ir::Geometry& self = builder.operand_geometry(0);
   const int added = builder.result_geometry(0).rank() - self.rank();
   for (int32_t dim = 0; dim < self.rank() && builder.result_geometry(0).numel() > 0; ++dim) {
     builder.add_factor({self.sizes[dim], {{dim, 1}}, {{dim + added, 1}}});

@@ -191,7 +191,7 @@ Describe batch_norm_half(const char* pattern, bool returns_temporary) {
   return [=](Builder& builder) {
     builder.pattern(pattern);
     const int32_t input = builder.operand("input");
-    const plan::Geometry& geometry = builder.operand_geometry(input);
+    const ir::Geometry& geometry = builder.operand_geometry(input);
     const bool widens = geometry.itemsize < static_cast<int64_t>(sizeof(float));
     if (widens || !returns_temporary) {
       builder.kernel().operands[input].workspace = geometry.bytes() * (widens ? 4 : 1);

@@ -9,7 +9,7 @@ namespace wholebatch::rules {
 namespace {
 
 /// Whether BLAS can read the last two dimensions where they lie.
-bool suits_blas(const plan::Geometry& geometry) {
+bool suits_blas(const ir::Geometry& geometry) {
   const int rank = geometry.rank();
   if (rank < 2) {
     return true;
@@ -26,7 +26,7 @@ Describe product(const char* pattern, Kernel::Accumulate accumulate = nullptr) {
     builder.pattern(pattern);
     Kernel& kernel = builder.kernel();
     const auto left = static_cast<int32_t>(kernel.operands.size()) - 2;
-    const plan::Shape& sizes = builder.operand_geometry(left).sizes;
+    const ir::Shape& sizes = builder.operand_geometry(left).sizes;
     kernel.flops = 2.0 * static_cast<double>(builder.result_geometry(0).numel()) *
                    static_cast<double>(sizes.at(sizes.size() - 1));
     kernel.addend = left > 0 ? 0 : -1;
@@ -60,7 +60,7 @@ void trilinear(Builder& builder) {
     builder.label_operand(operand, without(expand));
     builder.kernel().operands[operand].workspace = 2 * builder.operand_geometry(operand).bytes();
   }
-  builder.label_result(0, without("sumdim"), plan::Combiner::Sum);
+  builder.label_result(0, without("sumdim"), ir::Combiner::Sum);
 }
 
 /// Distances between all rows of two matrices. The kernels copy and widen both.
@@ -75,17 +75,17 @@ Describe distances(const char* pattern) {
 }
 
 /// Sets the work and the workspace of `passes` convolutions between `input` and `output`.
-void size_convolution(Builder& builder, const plan::Geometry& output, int passes) {
+void size_convolution(Builder& builder, const ir::Geometry& output, int passes) {
   Kernel& kernel = builder.kernel();
   const int32_t input = builder.operand("input");
   const int32_t weight = builder.operand("weight");
-  const plan::Geometry& x = builder.operand_geometry(input);
-  const plan::Geometry& w = builder.operand_geometry(weight);
+  const ir::Geometry& x = builder.operand_geometry(input);
+  const ir::Geometry& w = builder.operand_geometry(weight);
   if (x.numel() == 0 || w.numel() == 0 || output.numel() == 0 || x.rank() < 3 ||
       x.rank() != w.rank()) {
     return;
   }
-  const plan::Geometry& positions = builder.flag("transposed") ? x : output;
+  const ir::Geometry& positions = builder.flag("transposed") ? x : output;
   const int64_t filter = w.numel() / w.sizes[0];
   kernel.flops =
       2.0 * passes * static_cast<double>(positions.numel()) * static_cast<double>(filter);
@@ -99,7 +99,7 @@ void size_convolution(Builder& builder, const plan::Geometry& output, int passes
   } else if (element.device.is_cpu()) {
     // oneDNN works on copies that hold the channels in blocks.
     constexpr int64_t kBlock = 16;
-    const auto blocked = [](const plan::Geometry& g) {
+    const auto blocked = [](const ir::Geometry& g) {
       return g.bytes() / g.sizes[1] * ((g.sizes[1] + kBlock - 1) / kBlock * kBlock);
     };
     workspace = blocked(x) + blocked(output);

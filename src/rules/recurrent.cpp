@@ -39,9 +39,9 @@ void fix_lstm(const Call& /*call*/, at::Device /*device*/, Stack& returns) {
                    : at::Tensor();
 }
 
-void size_lstm(Builder& builder, const plan::Geometry& output, int passes) {
+void size_lstm(Builder& builder, const ir::Geometry& output, int passes) {
   Kernel& kernel = builder.kernel();
-  const plan::Geometry& input = builder.operand_geometry(0);
+  const ir::Geometry& input = builder.operand_geometry(0);
   const int64_t weights = builder.operand_geometry(1).numel() + builder.operand_geometry(2).numel();
   kernel.flops = 2.0 * passes * static_cast<double>(input.sizes[0] * input.sizes[1]) *
                  static_cast<double>(weights);

@@ -11,10 +11,10 @@
 namespace wholebatch::rules {
 namespace {
 
-using plan::Combiner;
+using ir::Combiner;
 
 struct Reduced {
-  plan::Shape sizes;
+  ir::Shape sizes;
   Builder::Labels labels;
 };
 
@@ -33,7 +33,7 @@ Reduced reduce_dims(at::IntArrayRef sizes, const std::vector<int64_t>& dims, boo
 /// `combiners` has one for each result, or else none can be split along the reduced dimensions.
 Describe reduction(std::vector<Combiner> combiners = {}) {
   return [combiners = std::move(combiners)](Builder& builder) {
-    const plan::Geometry& self = builder.operand_geometry(0);
+    const ir::Geometry& self = builder.operand_geometry(0);
     const Reduced reduced =
         reduce_dims(self.sizes, builder.dims("dim", self.rank()), builder.flag("keepdim"));
     Kernel& kernel = builder.kernel();
@@ -53,7 +53,7 @@ Describe reduction(std::vector<Combiner> combiners = {}) {
 }
 
 void moments(Builder& builder) {
-  const plan::Geometry& self = builder.operand_geometry(0);
+  const ir::Geometry& self = builder.operand_geometry(0);
   Builder::Labels labels = reduce_dims(self.sizes, builder["dims"].toIntVector(), false).labels;
   labels.insert(labels.begin(), Builder::kWhole);
   builder.label_operand(0, labels_except(self.rank()));
@@ -93,7 +93,7 @@ Lowering variance(bool root, bool with_mean) {
     const at::Tensor moments = ops::moments(self, dims);
     const double correction = call.has("correction") ? call.number("correction") : 1;
     const at::Tensor spread = moments[2] / (moments[0] - correction).clamp_min(0);
-    const plan::Shape sizes = reduce_dims(self.sizes(), dims, call.flag("keepdim")).sizes;
+    const ir::Shape sizes = reduce_dims(self.sizes(), dims, call.flag("keepdim")).sizes;
     const auto finish = [&](const at::Tensor& result) {
       return result.view(sizes).to(self.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
     };

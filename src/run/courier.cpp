@@ -9,7 +9,7 @@
 namespace wholebatch::run {
 namespace {
 
-using plan::Combiner;
+using ir::Combiner;
 using plan::SlotId;
 
 at::Tensor allocate_bytes(int64_t bytes, at::Device device) {
@@ -18,7 +18,7 @@ at::Tensor allocate_bytes(int64_t bytes, at::Device device) {
 }
 
 /// Bytes, from `offset` on, as a tensor of this geometry and dtype.
-at::Tensor shown_as(const at::Tensor& bytes, int64_t offset, plan::Geometry geometry,
+at::Tensor shown_as(const at::Tensor& bytes, int64_t offset, ir::Geometry geometry,
                     at::ScalarType dtype) {
   geometry.offset = offset / geometry.itemsize;
   return alias(bytes, geometry, {dtype, bytes.device()});
@@ -26,7 +26,7 @@ at::Tensor shown_as(const at::Tensor& bytes, int64_t offset, plan::Geometry geom
 
 at::Tensor as_elements(const at::Tensor& bytes, at::ScalarType dtype) {
   const auto itemsize = static_cast<int64_t>(c10::elementSize(dtype));
-  return shown_as(bytes, 0, plan::contiguous({bytes.numel() / itemsize}, itemsize), dtype);
+  return shown_as(bytes, 0, ir::contiguous({bytes.numel() / itemsize}, itemsize), dtype);
 }
 
 /// Allocates nothing on a CPU: a process that failed here would not know that the others have left.
@@ -39,14 +39,14 @@ bool any_withdrew(const at::Tensor& packets) {
 
 }  // namespace
 
-Courier::Courier(const plan::Plan& plan, const plan::Spread& spread, group::Channel& channel,
+Courier::Courier(const plan::Plan& plan, const plan::Spread& spread, dist::Channel& channel,
                  at::Device device)
     : plan_(plan),
       program_(*plan.program),
       spread_(spread),
       channel_(channel),
       device_(channel.carrier(device)),
-      carriers_(program_.slots.size(), plan::kNone) {
+      carriers_(program_.slots.size(), ir::kNone) {
   for (size_t round = 0; round < plan.rounds.size(); ++round) {
     add_buckets(round);
     for (const plan::Packet& packet : plan.rounds[round].packets) {
@@ -96,7 +96,7 @@ void Courier::add_buckets(size_t round) {
   for (const plan::Step& step : plan_.sweeps[round].steps) {
     if (step.action == plan::Step::Action::Reduce) {
       for (const plan::Slot& result : program_.results(step.id)) {
-        if (result.total != plan::kNone && carriers_[result.total] >= first) {
+        if (result.total != ir::kNone && carriers_[result.total] >= first) {
           ++std::get<Bucket>(deliveries_[carriers_[result.total]].load).missing;
         }
       }
@@ -115,7 +115,7 @@ Courier::Bucket* Courier::next_bucket() {
 
 void Courier::note_reduced(plan::OpId op, Wholes& wholes) {
   for (const plan::Slot& result : program_.results(op)) {
-    if (result.total != plan::kNone) {
+    if (result.total != ir::kNone) {
       Delivery& delivery = deliveries_[carriers_[result.total]];
       if (Bucket* bucket = std::get_if<Bucket>(&delivery.load);
           bucket && delivery.round == round_) {
@@ -154,14 +154,14 @@ void Courier::send(Bucket& bucket, Wholes& wholes) {
   if (const at::Tensor own =
           travels_in_place(bucket) ? wholes.total(bucket.totals[0]).release() : at::Tensor();
       own.defined()) {
-    bucket.flat = group::bytes_of(own);
+    bucket.flat = dist::bytes_of(own);
   } else {
     bucket.flat = allocate_bytes(bucket.bytes, channel_.carrier(bucket.element.device));
     for (int64_t offset = 0; const SlotId id : bucket.totals) {
       const at::Tensor place =
           bucket.flat.narrow(0, offset, accumulator_type(id, Combiner::Sum).geometry.bytes());
       const at::Tensor sum = wholes.total(id).release();
-      sum.defined() ? place.copy_(group::bytes_of(sum)) : place.zero_();
+      sum.defined() ? place.copy_(dist::bytes_of(sum)) : place.zero_();
       offset += place.numel();
     }
   }
@@ -190,7 +190,7 @@ void Courier::exchange(const plan::Packet& packet, Wholes& wholes) {
     if (part.combiner == Combiner::None) {
       move_rows(part, spread_.rank, own, wholes);
     } else if (const at::Tensor partial = wholes.total(part.slot).release(); partial.defined()) {
-      const at::Tensor bytes = group::bytes_of(partial);
+      const at::Tensor bytes = dist::bytes_of(partial);
       own.narrow(0, part.offset, bytes.numel()).copy_(bytes);
     }
   }
@@ -218,7 +218,7 @@ void Courier::exchange(const plan::Packet& packet, Wholes& wholes) {
 void Courier::move_rows(const plan::Packet::Part& part, int rank, const at::Tensor& bytes,
                         Wholes& wholes) {
   const plan::Op& gather = program_.ops[program_.slots[part.slot].op];
-  const plan::Layout layout = program_.slots[gather.operands[0]].split;
+  const ir::Layout layout = program_.slots[gather.operands[0]].split;
   const plan::Share share = spread_.share(layout.rows, rank);
   const Rows rows{share.begin + part.rows.begin,
                   std::min(part.rows.count, share.count - part.rows.begin)};
@@ -252,7 +252,7 @@ void Courier::merge(const plan::Packet::Part& part, const at::Tensor& all, Whole
   }
   // With the processes along a last dimension, one half is combined into the other.
   const auto some = [&](int64_t first, int64_t number) {
-    plan::Geometry stacked = type.geometry;
+    ir::Geometry stacked = type.geometry;
     stacked.sizes.push_back(number);
     stacked.strides.push_back(all.size(1) / stacked.itemsize);
     return shown_as(partials[first], 0, stacked, type.element.dtype);
@@ -261,7 +261,7 @@ void Courier::merge(const plan::Packet::Part& part, const at::Tensor& all, Whole
     combine(some(0, count / 2), some(count - count / 2, count / 2), part.combiner);
   }
   const at::Tensor merged = allocate(type.geometry, type.element);
-  group::bytes_of(merged).copy_(partials[0]);
+  dist::bytes_of(merged).copy_(partials[0]);
   wholes.total(part.slot).restore(merged);
 }
 

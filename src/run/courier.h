@@ -10,7 +10,7 @@
 
 #include <variant>
 
-#include "group/channel.h"
+#include "dist/channel.h"
 #include "plan/plan.h"
 #include "run/total.h"
 
@@ -35,7 +35,7 @@ class Wholes {
 class Courier {
  public:
   /// `device` is the computing one.
-  Courier(const plan::Plan& plan, const plan::Spread& spread, group::Channel& channel,
+  Courier(const plan::Plan& plan, const plan::Spread& spread, dist::Channel& channel,
           at::Device device);
 
   /// Whether this process adds a whole term to the total now. One does, before the total travels.
@@ -55,7 +55,7 @@ class Courier {
     /// How many terms the last micro-batch has yet to add.
     int64_t missing = 0;
     at::Tensor flat;
-    group::Channel::Pending pending;
+    dist::Channel::Pending pending;
   };
 
   struct Delivery {
@@ -75,12 +75,12 @@ class Courier {
   void merge(const plan::Packet::Part& part, const at::Tensor& all, Wholes& wholes);
 
   TensorType type(plan::SlotId id) const;
-  TensorType accumulator_type(plan::SlotId id, plan::Combiner combiner) const;
+  TensorType accumulator_type(plan::SlotId id, ir::Combiner combiner) const;
 
   const plan::Plan& plan_;
   const plan::Program& program_;
   const plan::Spread& spread_;
-  group::Channel& channel_;
+  dist::Channel& channel_;
   at::Device device_;
   /// All collectives of the run, in order.
   std::vector<Delivery> deliveries_;

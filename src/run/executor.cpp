@@ -56,7 +56,7 @@ class Executor final : private Wholes {
     at::Tensor piece;
     Total total;
     /// The geometry of a piece of `piece_rows` rows.
-    plan::Geometry piece_geometry;
+    ir::Geometry piece_geometry;
     int64_t piece_rows = 0;
   };
 
@@ -74,7 +74,7 @@ class Executor final : private Wholes {
     return as_kernel(*program_.slots[id].signature).elements[program_.slots[id].result];
   }
 
-  const plan::Geometry& geometry(SlotId id) {
+  const ir::Geometry& geometry(SlotId id) {
     const Slot& slot = program_.slots[id];
     if (!slot.split) {
       return slot.type().geometry;
@@ -154,7 +154,7 @@ class Executor final : private Wholes {
   const at::Tensor& gathered(SlotId id) override {
     at::Tensor& target = states_[id].whole.tensor;
     if (!target.defined()) {
-      const plan::Layout split = program_.slots[id].split;
+      const ir::Layout split = program_.slots[id].split;
       const TensorType dense = type(id).densified();
       target =
           allocate(split ? dense.geometry.piece(split, own_.count) : dense.geometry, dense.element);
@@ -208,7 +208,7 @@ class Executor final : private Wholes {
       let_go(step);
       if (resources_.courier == nullptr ||
           resources_.courier->adds_terms_to(program_.slots[result].total)) {
-        total_of(result).add(std::move(term), type(result), plan::Combiner::Sum);
+        total_of(result).add(std::move(term), type(result), ir::Combiner::Sum);
       }
     } else if (op.kind == Op::Kind::Total) {
       states_[result].whole.tensor = std::move(states_[result].total).finish(type(result));
@@ -226,13 +226,13 @@ class Executor final : private Wholes {
 
   at::Tensor operand(const Op& op, size_t index) {
     const SlotId id = op.operands[index];
-    if (id == plan::kNone) {
+    if (id == ir::kNone) {
       return {};
     }
     if (program_.slots[id].split) {
       return piece(id);
     }
-    const plan::Layout layout = op.signature->rule.operand_layout(index, op.cut);
+    const ir::Layout layout = op.signature->rule.operand_layout(index, op.cut);
     if (states_[id].whole.is_own_rows) {
       TORCH_INTERNAL_ASSERT(layout, "wholebatch: one process's rows were taken for all");
       return take_rows(whole(id), {layout.dim, static_cast<int32_t>(own_.count), 1}, own_rows());
@@ -266,7 +266,7 @@ class Executor final : private Wholes {
         states_[id].piece = std::move(results[r]);
       } else if (!in_sweep()) {
         states_[id].whole.tensor = std::move(results[r]);
-      } else if (reduces && program_.slots[id].total != plan::kNone) {
+      } else if (reduces && program_.slots[id].total != ir::kNone) {
         total_of(id).add(std::move(results[r]), type(id), kernel.rule.combiners[r]);
       }
     }

@@ -11,12 +11,12 @@
 namespace wholebatch::run {
 namespace {
 
-plan::Layout operand_layout(const Invocation& call, size_t operand) {
+ir::Layout operand_layout(const Invocation& call, size_t operand) {
   return call.kernel.rule.operand_layout(operand, call.cut);
 }
 
-plan::Geometry sized(const Invocation& call, size_t operand, const plan::Geometry& geometry) {
-  const plan::Layout layout = operand_layout(call, operand);
+ir::Geometry sized(const Invocation& call, size_t operand, const ir::Geometry& geometry) {
+  const ir::Layout layout = operand_layout(call, operand);
   return layout ? geometry.piece(layout, call.rows.count) : geometry;
 }
 
@@ -38,11 +38,11 @@ at::Tensor own(const Invocation& call, at::Tensor tensor, size_t result) {
 /// Zeros of an operand's shape that take no memory, unless the kernel must see its strides.
 at::Tensor stand_in(const Invocation& call, size_t operand) {
   const TensorType type = call.kernel.operand_types[operand].densified();
-  const plan::Geometry geometry = sized(call, operand, type.geometry);
+  const ir::Geometry geometry = sized(call, operand, type.geometry);
   if (call.kernel.operands[operand].shape_only && !geometry.is_contiguous()) {
     return allocate(geometry, type.element);
   }
-  return allocate(plan::contiguous({}, geometry.itemsize), type.element)
+  return allocate(ir::contiguous({}, geometry.itemsize), type.element)
       .zero_()
       .expand(geometry.sizes);
 }
@@ -85,7 +85,7 @@ void prepare_operands(Invocation& call) {
 
 /// {first, length, stride}: the runs of the full result's memory that this micro-batch holds.
 std::vector<int64_t> window_of(const Invocation& call) {
-  const plan::Layout layout = call.kernel.rule.result_layout(0, call.cut);
+  const ir::Layout layout = call.kernel.rule.result_layout(0, call.cut);
   const int64_t row = call.kernel.results[0].geometry.strides[layout.dim] * layout.inner;
   return {call.rows.begin * row, call.rows.count * row, layout.rows * row};
 }
@@ -116,7 +116,7 @@ Stack make_stack(const Invocation& call) {
 }
 
 at::Tensor conform(const Invocation& call, at::Tensor tensor, size_t result) {
-  const plan::Geometry& geometry = *call.geometries[result];
+  const ir::Geometry& geometry = *call.geometries[result];
   if (call.kernel.results[result].opaque ||
       conforms(tensor, geometry, call.kernel.elements[result])) {
     return tensor;

@@ -17,12 +17,12 @@ struct Invocation {
   const Kernel& kernel;
   std::span<const c10::IValue> scalars;
   /// Empty for the whole batch.
-  plan::Cut cut;
+  ir::Cut cut;
   Rows rows;
   /// Undefined where only the shape is read. One that nothing else holds may be overwritten.
   Tensors operands;
   /// The geometry that each result must have.
-  c10::SmallVector<const plan::Geometry*, 4> geometries;
+  c10::SmallVector<const ir::Geometry*, 4> geometries;
 };
 
 /// The results, each dense and exactly as recorded. Views of them rely on that.

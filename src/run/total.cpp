@@ -8,7 +8,7 @@
 
 namespace wholebatch::run {
 
-using plan::Combiner;
+using ir::Combiner;
 
 void combine(at::Tensor total, const at::Tensor& term, Combiner combiner) {
   switch (combiner) {
@@ -44,8 +44,8 @@ TensorType Total::accumulator_type(TensorType type, Combiner combiner) {
   return type;
 }
 
-at::Tensor Total::shaped(const plan::Geometry& like) const {
-  plan::Geometry geometry = like;
+at::Tensor Total::shaped(const ir::Geometry& like) const {
+  ir::Geometry geometry = like;
   geometry.itemsize = accumulator_.element_size();
   return alias(accumulator_, geometry, element_of(accumulator_));
 }

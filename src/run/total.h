@@ -1,12 +1,12 @@
 #pragma once
 
 #include "aten/tensor_type.h"
-#include "plan/rule.h"
+#include "ir/rule.h"
 
 namespace wholebatch::run {
 
 /// Makes `total` the combination of itself and `term`.
-void combine(at::Tensor total, const at::Tensor& term, plan::Combiner combiner);
+void combine(at::Tensor total, const at::Tensor& term, ir::Combiner combiner);
 
 /// A result that is being combined from partial ones. See Note [Totals].
 ///
@@ -14,7 +14,7 @@ void combine(at::Tensor total, const at::Tensor& term, plan::Combiner combiner);
 class Total {
  public:
   /// `term` has the type `like`, or at least its sizes. It is taken over if nothing else holds it.
-  void add(at::Tensor term, const TensorType& like, plan::Combiner combiner);
+  void add(at::Tensor term, const TensorType& like, ir::Combiner combiner);
 
   /// The sum so far in the type `like`, for a kernel to add to. Undefined if it cannot be had so.
   at::Tensor view(const TensorType& like) const;
@@ -22,13 +22,13 @@ class Total {
   at::Tensor finish(const TensorType& type) &&;
 
   /// What a result of this type is held in until it is finished.
-  static TensorType accumulator_type(TensorType type, plan::Combiner combiner);
+  static TensorType accumulator_type(TensorType type, ir::Combiner combiner);
   /// Hands the accumulator over, undefined if there is no term yet, and takes a dense one back.
   at::Tensor release() { return std::move(accumulator_); }
   void restore(at::Tensor accumulator) { accumulator_ = std::move(accumulator); }
 
  private:
-  at::Tensor shaped(const plan::Geometry& like) const;
+  at::Tensor shaped(const ir::Geometry& like) const;
 
   /// Sums of half-precision terms are held in float32.
   at::Tensor accumulator_;

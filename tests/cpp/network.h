@@ -10,7 +10,7 @@
 
 namespace wholebatch::testing {
 
-using plan::ValueId;
+using ir::ValueId;
 
 /// Every value is a matrix of floats: [rows, width] if it has the batch, and else [1, width].
 class Network {
@@ -34,7 +34,7 @@ class Network {
   ValueId plus(ValueId a, ValueId b) { return add("add", {a, b}, 1, width(a), 0, true); }
 
   int64_t width(ValueId id) const { return graph_.type(id).geometry.sizes[1]; }
-  const plan::Graph& graph() const { return graph_; }
+  const ir::Graph& graph() const { return graph_; }
 
   plan::Plan plan(const std::vector<ValueId>& roots, const plan::Limits& limits) const {
     return plan::make_plan(plan::Subgraph(graph_, roots), roots, limits);
@@ -68,35 +68,35 @@ class Network {
   }
 
  private:
-  ValueId input(int64_t rows, int64_t width, plan::Layout batch) {
-    const auto signature = std::make_shared<plan::Signature>();
+  ValueId input(int64_t rows, int64_t width, ir::Layout batch) {
+    const auto signature = std::make_shared<ir::Signature>();
     signature->name = "input";
-    signature->kind = plan::Signature::Kind::Input;
-    signature->results = {{.geometry = plan::contiguous({rows, width}, sizeof(float))}};
+    signature->kind = ir::Signature::Kind::Input;
+    signature->results = {{.geometry = ir::contiguous({rows, width}, sizeof(float))}};
     return graph_.add_input(*signature, batch);
   }
 
   ValueId add(const std::string& name, const std::vector<ValueId>& operands, int64_t rows,
               int64_t width, double flops, bool linear = false) {
-    const auto signature = std::make_shared<plan::Signature>();
+    const auto signature = std::make_shared<ir::Signature>();
     signature->name = name;
     signature->operands.resize(operands.size());
-    signature->results = {{.geometry = plan::contiguous({rows, width}, sizeof(float))}};
+    signature->results = {{.geometry = ir::contiguous({rows, width}, sizeof(float))}};
     signature->flops = flops * static_cast<double>(rows * width);
     signature->linear = linear;
     const auto place = [&](int64_t size) {
-      return size == rows_ ? plan::Place{0, 1} : plan::Place{};
+      return size == rows_ ? ir::Place{0, 1} : ir::Place{};
     };
-    plan::Factor factor{rows_, {}, {place(rows)}};
+    ir::Factor factor{rows_, {}, {place(rows)}};
     for (const ValueId operand : operands) {
       factor.operands.push_back(place(graph_.type(operand).geometry.sizes[0]));
     }
-    signature->rule = {{factor}, {plan::Combiner::Sum}};
+    signature->rule = {{factor}, {ir::Combiner::Sum}};
     return graph_.node(graph_.add(*signature, operands)).first_result;
   }
 
   int32_t rows_;
-  plan::Graph graph_;
+  ir::Graph graph_;
 };
 
 }  // namespace wholebatch::testing

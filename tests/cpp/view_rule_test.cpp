@@ -3,20 +3,20 @@
 #include <numeric>
 #include <random>
 
-#include "plan/rule.h"
+#include "ir/rule.h"
 #include "testing.h"
 
 namespace wholebatch::testing {
 namespace {
 
-using plan::contiguous;
-using plan::Geometry;
-using plan::Layout;
+using ir::contiguous;
+using ir::Geometry;
+using ir::Layout;
 
-std::string rule_text(const plan::Shape& base, plan::Shape sizes, plan::Shape strides,
+std::string rule_text(const ir::Shape& base, ir::Shape sizes, ir::Shape strides,
                       int64_t offset = 0) {
   return to_string(
-      plan::view_rule(contiguous(base, 4), {std::move(sizes), std::move(strides), offset, 4}));
+      ir::view_rule(contiguous(base, 4), {std::move(sizes), std::move(strides), offset, 4}));
 }
 
 TEST(a_reshape_keeps_the_factors_that_both_shapes_have) {
@@ -37,8 +37,8 @@ TEST(a_diagonal_keeps_nothing) { expect_text(rule_text({5, 5}, {5}, {6}), ""); }
 
 /// Calls `visit(index)` for each element of a shape.
 template <class Visit>
-void for_each_index(const plan::Shape& sizes, Visit visit) {
-  plan::Shape index(sizes.size());
+void for_each_index(const ir::Shape& sizes, Visit visit) {
+  ir::Shape index(sizes.size());
   for (int64_t left = contiguous(sizes, 1).numel(); left > 0; --left) {
     visit(index);
     for (size_t dim = sizes.size(); dim-- > 0;) {
@@ -50,7 +50,7 @@ void for_each_index(const plan::Shape& sizes, Visit visit) {
   }
 }
 
-int64_t address(const Geometry& geometry, const plan::Shape& index) {
+int64_t address(const Geometry& geometry, const ir::Shape& index) {
   return std::inner_product(index.begin(), index.end(), geometry.strides.begin(), geometry.offset);
 }
 
@@ -59,7 +59,7 @@ template <class Visit>
 void for_each_in_piece(const Geometry& full, Layout layout, int64_t begin, int64_t count,
                        Visit visit) {
   const Geometry piece = full.piece(layout, count);
-  for_each_index(piece.sizes, [&](plan::Shape index) {
+  for_each_index(piece.sizes, [&](ir::Shape index) {
     const int64_t own = address(piece, index);
     const int64_t at = index[layout.dim];
     const int64_t row = at / layout.inner % count + begin;
@@ -88,12 +88,12 @@ TEST(every_factor_of_a_random_view_shows_the_right_elements_of_a_micro_batch) {
     if (!base.span().contains(view.span())) {
       continue;
     }
-    const plan::Rule rule = plan::view_rule(base, view);
+    const ir::Rule rule = ir::view_rule(base, view);
     for (int32_t index = 0; index < std::ssize(rule.factors); ++index) {
       const int64_t size = rule.factors[index].size;
       const auto rows =
           static_cast<int32_t>(size % 2 == 0 && size > 2 && below(2) == 0 ? size / 2 : size);
-      const plan::Cut cut{index, rows, below(2) == 0 ? 1 : size / rows};
+      const ir::Cut cut{index, rows, below(2) == 0 ? 1 : size / rows};
       const int64_t begin = below(rows);
       const int64_t count = 1 + below(rows - begin);
       std::vector<int64_t> memory(base.numel() / rows * count);

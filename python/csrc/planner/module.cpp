@@ -20,31 +20,31 @@ using PyLayout = std::optional<std::tuple<int32_t, int32_t, int64_t>>;
 using PyPlaces = std::vector<std::optional<std::pair<int32_t, int64_t>>>;
 using PyFactor = std::tuple<int64_t, PyPlaces, PyPlaces>;
 /// Sizes, bytes an element, the same while it is summed, workspace, and whether it is a sum.
-using PyResult = std::tuple<plan::Shape, int64_t, int64_t, int64_t, bool>;
+using PyResult = std::tuple<ir::Shape, int64_t, int64_t, int64_t, bool>;
 /// Its value, whether result 0 can be written over it, and workspace.
-using PyOperand = std::tuple<plan::ValueId, bool, int64_t>;
+using PyOperand = std::tuple<ir::ValueId, bool, int64_t>;
 
-PyLayout to_python(plan::Layout layout) {
+PyLayout to_python(ir::Layout layout) {
   return layout ? PyLayout({layout.dim, layout.rows, layout.inner}) : std::nullopt;
 }
 
-plan::Layout to_layout(const PyLayout& layout) {
-  return layout ? std::make_from_tuple<plan::Layout>(*layout) : plan::Layout{};
+ir::Layout to_layout(const PyLayout& layout) {
+  return layout ? std::make_from_tuple<ir::Layout>(*layout) : ir::Layout{};
 }
 
-std::vector<plan::Place> to_places(const PyPlaces& places, size_t count) {
+std::vector<ir::Place> to_places(const PyPlaces& places, size_t count) {
   if (places.size() != count) {
     throw std::logic_error("wholebatch: a factor needs a place for each operand and result");
   }
-  std::vector<plan::Place> converted;
+  std::vector<ir::Place> converted;
   for (const auto& place : places) {
-    converted.push_back(place ? plan::Place{place->first, place->second} : plan::Place{});
+    converted.push_back(place ? ir::Place{place->first, place->second} : ir::Place{});
   }
   return converted;
 }
 
-plan::Rule to_rule(const std::vector<PyFactor>& factors, size_t operands, size_t results) {
-  plan::Rule rule;
+ir::Rule to_rule(const std::vector<PyFactor>& factors, size_t operands, size_t results) {
+  ir::Rule rule;
   for (const auto& [size, in_operands, in_results] : factors) {
     rule.factors.push_back(
         {size, to_places(in_operands, operands), to_places(in_results, results)});
@@ -52,45 +52,45 @@ plan::Rule to_rule(const std::vector<PyFactor>& factors, size_t operands, size_t
   return rule;
 }
 
-plan::ValueId add_input(plan::Graph& graph, const plan::Shape& sizes, int64_t itemsize,
+ir::ValueId add_input(ir::Graph& graph, const ir::Shape& sizes, int64_t itemsize,
                         const PyLayout& batch) {
   const auto signature = std::make_shared<NodeSignature>();
-  signature->kind = plan::Signature::Kind::Input;
+  signature->kind = ir::Signature::Kind::Input;
   signature->first_result = graph.value_count();
-  signature->results.push_back({.geometry = plan::contiguous(sizes, itemsize)});
-  signature->rule.combiners.push_back(plan::Combiner::None);
+  signature->results.push_back({.geometry = ir::contiguous(sizes, itemsize)});
+  signature->rule.combiners.push_back(ir::Combiner::None);
   return graph.add_input(*signature, to_layout(batch));
 }
 
-void add_node(plan::Graph& graph, const std::string& name, const std::vector<PyOperand>& operands,
+void add_node(ir::Graph& graph, const std::string& name, const std::vector<PyOperand>& operands,
               const std::vector<PyResult>& results, const std::vector<PyFactor>& factors,
               double flops, bool is_view, bool linear) {
   const auto signature = std::make_shared<NodeSignature>();
   signature->name = name;
-  signature->kind = is_view ? plan::Signature::Kind::View : plan::Signature::Kind::Compute;
+  signature->kind = is_view ? ir::Signature::Kind::View : ir::Signature::Kind::Compute;
   signature->first_result = graph.value_count();
   signature->rule = to_rule(factors, operands.size(), results.size());
   signature->flops = flops;
   signature->linear = linear;
-  std::vector<plan::ValueId> values;
+  std::vector<ir::ValueId> values;
   for (const auto& [value, reusable, workspace] : operands) {
     values.push_back(value);
     signature->operands.push_back({.reusable = reusable, .workspace = workspace});
   }
   for (const auto& [sizes, itemsize, sum_itemsize, workspace, is_sum] : results) {
-    signature->results.push_back({.geometry = plan::contiguous(sizes, itemsize),
+    signature->results.push_back({.geometry = ir::contiguous(sizes, itemsize),
                                   .workspace = workspace,
                                   .sum_itemsize = sum_itemsize});
     // The planner merges sums, and leaves every other combiner to the front end.
-    signature->rule.combiners.push_back(is_sum ? plan::Combiner::Sum : plan::Combiner::None);
+    signature->rule.combiners.push_back(is_sum ? ir::Combiner::Sum : ir::Combiner::None);
   }
   graph.add(*signature, values);
 }
 
 /// The size of each factor of a reshape, and its place in the operand and in the result.
-auto reshape_factors(const plan::Shape& from, const plan::Shape& to) {
+auto reshape_factors(const ir::Shape& from, const ir::Shape& to) {
   std::vector<std::tuple<int64_t, int32_t, int64_t, int32_t, int64_t>> found;
-  const plan::Rule rule = plan::view_rule(plan::contiguous(from, 1), plan::contiguous(to, 1));
+  const ir::Rule rule = ir::view_rule(ir::contiguous(from, 1), ir::contiguous(to, 1));
   found.reserve(rule.factors.size());
   for (const auto& [size, operands, results] : rule.factors) {
     found.emplace_back(size, operands[0].dim, operands[0].inner, results[0].dim, results[0].inner);
@@ -99,18 +99,18 @@ auto reshape_factors(const plan::Shape& from, const plan::Shape& to) {
 }
 
 void bind_graph(py::module_& module) {
-  const auto rule = [](const plan::Graph& graph, plan::NodeId id) -> const plan::Rule& {
+  const auto rule = [](const ir::Graph& graph, ir::NodeId id) -> const ir::Rule& {
     return graph.node(id).signature->rule;
   };
-  py::class_<plan::Graph>(module, "Graph", py::module_local())
+  py::class_<ir::Graph>(module, "Graph", py::module_local())
       .def(py::init<>())
       .def("add_input", add_input)
       .def("add_node", add_node)
-      .def("batch", [](const plan::Graph& graph,
-                       plan::ValueId id) { return to_python(graph.value(id).batch[0]); })
+      .def("batch", [](const ir::Graph& graph,
+                       ir::ValueId id) { return to_python(graph.value(id).batch[0]); })
       .def("lacks_rule",
-           [](const plan::Graph& graph, plan::NodeId id) { return graph.node(id).lacks_rule; })
-      .def("cut_for_result", [rule](const plan::Graph& graph, plan::NodeId id, size_t result,
+           [](const ir::Graph& graph, ir::NodeId id) { return graph.node(id).lacks_rule; })
+      .def("cut_for_result", [rule](const ir::Graph& graph, ir::NodeId id, size_t result,
                                     const PyLayout& layout) {
         return to_python(rule(graph, id).cut_for_result(result, to_layout(layout)));
       });
@@ -165,7 +165,7 @@ void bind_plan(py::module_& module) {
       .def("slots", [](const plan::Plan& plan) {
         py::list slots;
         for (const plan::Slot& slot : plan.program->slots) {
-          const auto total = slot.total == plan::kNone ? std::nullopt : std::optional(slot.total);
+          const auto total = slot.total == ir::kNone ? std::nullopt : std::optional(slot.total);
           slots.append(py::make_tuple(slot.op, value_of(slot), to_python(slot.split), total));
         }
         return slots;
@@ -191,11 +191,11 @@ void bind_step(py::module_& module) {
       .def("to_json", &Report::to_json)
       .def("to_table", &Report::to_table);
   py::class_<Step>(module, "Step", py::module_local())
-      .def(py::init<const plan::Graph&, std::vector<plan::ValueId>, Step::Sites>(),
+      .def(py::init<const ir::Graph&, std::vector<ir::ValueId>, Step::Sites>(),
            py::keep_alive<1, 2>())
       .def("nodes", [](const Step& step) { return step.subgraph().nodes(); })
       .def("cut",
-           [](const Step& step, plan::NodeId id) { return to_python(step.subgraph().cut(id)); })
+           [](const Step& step, ir::NodeId id) { return to_python(step.subgraph().cut(id)); })
       .def("plan", &Step::plan, py::call_guard<py::gil_scoped_release>())
       .def("start_report", &Step::start_report)
       .def("finish_report", &Step::finish_report)

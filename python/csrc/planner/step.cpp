@@ -17,7 +17,7 @@ int64_t without_remainder(int64_t rows, int64_t micro_batch) {
 
 }  // namespace
 
-plan::ValueId value_of(const plan::Slot& slot) {
+ir::ValueId value_of(const plan::Slot& slot) {
   return dynamic_cast<const NodeSignature&>(*slot.signature).first_result + slot.result;
 }
 
@@ -33,12 +33,12 @@ plan::Plan Step::plan(const plan::Limits& limits) const {
 
 Explainer Step::explain(const plan::Plan& plan) const {
   return {subgraph_, plan,
-          [this](plan::NodeId id) { return std::apply(describe_site, sites_(id)); }};
+          [this](ir::NodeId id) { return std::apply(describe_site, sites_(id)); }};
 }
 
 Report Step::start_report(bool strict) const {
   Report report;
-  for (const plan::NodeId id : subgraph_.nodes()) {
+  for (const ir::NodeId id : subgraph_.nodes()) {
     if (subgraph_.graph().node(id).lacks_rule) {
       const auto [name, where] = sites_(id);
       add_whole_op(report, name, where, strict);

@@ -15,20 +15,20 @@
 namespace wholebatch::python {
 
 /// The signature of one node, so that a slot of a plan leads back to its value.
-struct NodeSignature : plan::Signature {
-  plan::ValueId first_result = 0;
+struct NodeSignature : ir::Signature {
+  ir::ValueId first_result = 0;
 };
 
 /// The graph's value that a slot holds. For a term of a total, it is the sum that the term is for.
-plan::ValueId value_of(const plan::Slot& slot);
+ir::ValueId value_of(const plan::Slot& slot);
 
 /// What some roots need of a graph, and the plans for it.
 class Step {
  public:
   /// Gives a node's name and the user's line.
-  using Sites = std::function<std::pair<std::string, std::string>(plan::NodeId)>;
+  using Sites = std::function<std::pair<std::string, std::string>(ir::NodeId)>;
 
-  Step(const plan::Graph& graph, std::vector<plan::ValueId> roots, Sites sites)
+  Step(const ir::Graph& graph, std::vector<ir::ValueId> roots, Sites sites)
       : roots_(std::move(roots)), subgraph_(graph, roots_), sites_(std::move(sites)) {}
 
   const plan::Subgraph& subgraph() const { return subgraph_; }
@@ -46,7 +46,7 @@ class Step {
  private:
   Explainer explain(const plan::Plan& plan) const;
 
-  std::vector<plan::ValueId> roots_;
+  std::vector<ir::ValueId> roots_;
   plan::Subgraph subgraph_;
   Sites sites_;
 };

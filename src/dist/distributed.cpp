@@ -13,15 +13,15 @@
 
 #include "aten/checksum.h"
 #include "aten/tensor_type.h"
-#include "group/meetings.h"
+#include "dist/meetings.h"
 
 namespace wholebatch::distributed {
 namespace {
 
-using group::Meetings;
-using group::Reader;
-using group::Topic;
-using group::Writer;
+using dist::Meetings;
+using dist::Reader;
+using dist::Topic;
+using dist::Writer;
 
 constexpr int64_t kBucketBytes = int64_t{16} << 20;
 
@@ -125,12 +125,12 @@ std::vector<Reader> meet_over(Meetings& meetings, Topic topic,
   const uint64_t sum = std::accumulate(hashes.begin(), hashes.end(), uint64_t{0}, mixed);
   std::vector<Reader> all =
       meetings.meet(topic, Writer().number(static_cast<int64_t>(sum)).append(message));
-  if (const auto dissent = group::find_dissent(group::next_numbers(all))) {
+  if (const auto dissent = dist::find_dissent(dist::next_numbers(all))) {
     const auto [dissenting, usual] = meetings.find_difference(*dissent, hashes, [&](size_t index) {
       return c10::str(describe(tensors[index]), " as item ", index);
     });
-    meetings.fail_together(group::rank_name(dissent->rank) + " has " + dissenting + ", where " +
-                           group::rank_name(dissent->reference) + " has " + usual +
+    meetings.fail_together(dist::rank_name(dissent->rank) + " has " + dissenting + ", where " +
+                           dist::rank_name(dissent->reference) + " has " + usual +
                            ". All processes must pass replicas of the same model.");
   }
   return all;
@@ -247,7 +247,7 @@ void average_buffers(Meetings& meetings, const std::vector<at::Tensor>& buffers)
   std::vector<at::Tensor> counters;
   Writer counts;
   for (const at::Tensor& buffer : buffers) {
-    if (!group::find_dissent(group::next_numbers(all))) {
+    if (!dist::find_dissent(dist::next_numbers(all))) {
       continue;
     }
     const at::Tensor elements = unexpanded(buffer);

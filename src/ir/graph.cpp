@@ -1,11 +1,11 @@
-#include "plan/graph.h"
+#include "ir/graph.h"
 
 #include <algorithm>
 #include <atomic>
 
 #include "plan/propagate.h"
 
-namespace wholebatch::plan {
+namespace wholebatch::ir {
 namespace {
 
 uint64_t next_signature_id() {
@@ -29,7 +29,7 @@ NodeId Graph::add(const Signature& signature, std::span<const ValueId> operands)
     signatures_.push_back(signature.shared_from_this());
   }
   const NodeId id = node_count();
-  const Choice choice = choose_cut(*this, signature, operands);
+  const plan::Choice choice = plan::choose_cut(*this, signature, operands);
   nodes_.push_back({&signature, static_cast<int32_t>(operands_.size()), value_count(), choice.cut,
                     choice.lacks_rule});
   operands_.insert(operands_.end(), operands.begin(), operands.end());
@@ -37,7 +37,7 @@ NodeId Graph::add(const Signature& signature, std::span<const ValueId> operands)
     values_.push_back(
         {.node = id,
          .is_split = static_cast<bool>(signature.rule.result_layout(result, choice.cut)),
-         .batch = follow_batch(*this, id, result)});
+         .batch = plan::follow_batch(*this, id, result)});
   }
   return id;
 }
@@ -85,4 +85,4 @@ int64_t Graph::bytes() const {
          kSurroundingBytes * std::max<int64_t>(0, node_count() - kShortStep);
 }
 
-}  // namespace wholebatch::plan
+}  // namespace wholebatch::ir

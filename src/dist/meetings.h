@@ -12,11 +12,11 @@
 #include <optional>
 #include <span>
 
-#include "group/channel.h"
-#include "group/message.h"
+#include "dist/channel.h"
+#include "dist/message.h"
 #include "wholebatch/frontend.h"
 
-namespace wholebatch::group {
+namespace wholebatch::dist {
 
 enum class Topic : uint8_t {
   Failure,
@@ -97,4 +97,4 @@ class Meetings {
 /// The next number of each message.
 std::vector<int64_t> next_numbers(std::vector<Reader>& messages);
 
-}  // namespace wholebatch::group
+}  // namespace wholebatch::dist

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace wholebatch::plan {
+namespace wholebatch::ir {
 
 using Shape = std::vector<int64_t>;
 
@@ -64,4 +64,4 @@ struct Geometry {
 
 Geometry contiguous(Shape sizes, int64_t itemsize);
 
-}  // namespace wholebatch::plan
+}  // namespace wholebatch::ir

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "plan/geometry.h"
-#include "plan/rule.h"
+#include "ir/geometry.h"
+#include "ir/rule.h"
 
-namespace wholebatch::plan {
+namespace wholebatch::ir {
 
 // Note [Ties]
 // The gradient of a maximum asks where `x == x.max()`. Kernels round by the size of their operands,
@@ -66,4 +66,4 @@ struct Signature : std::enable_shared_from_this<Signature> {
   bool accumulates = false;
 };
 
-}  // namespace wholebatch::plan
+}  // namespace wholebatch::ir

@@ -1,10 +1,10 @@
-#include "plan/geometry.h"
+#include "ir/geometry.h"
 
 #include <algorithm>
 #include <functional>
 #include <numeric>
 
-namespace wholebatch::plan {
+namespace wholebatch::ir {
 namespace {
 
 /// Dimensions from the innermost to the outermost. Broadcast ones come last.
@@ -113,4 +113,4 @@ Geometry contiguous(Shape sizes, int64_t itemsize) {
   return geometry;
 }
 
-}  // namespace wholebatch::plan
+}  // namespace wholebatch::ir

@@ -1,9 +1,9 @@
-#include "plan/rule.h"
+#include "ir/rule.h"
 
 #include <array>
 #include <numeric>
 
-namespace wholebatch::plan {
+namespace wholebatch::ir {
 namespace {
 
 Cut find_cut(const Rule& rule, std::vector<Place> Factor::* side, size_t tensor, Layout layout) {
@@ -118,4 +118,4 @@ std::string to_string(const Rule& rule) {
   return text;
 }
 
-}  // namespace wholebatch::plan
+}  // namespace wholebatch::ir

@@ -17,9 +17,9 @@
 #include <utility>
 #include <vector>
 
-#include "plan/signature.h"
+#include "ir/signature.h"
 
-namespace wholebatch::plan {
+namespace wholebatch::ir {
 
 using NodeId = int32_t;
 using ValueId = int32_t;
@@ -112,4 +112,4 @@ void Graph::walk(std::span<const ValueId> roots, Enter enter) const {
   }
 }
 
-}  // namespace wholebatch::plan
+}  // namespace wholebatch::ir

@@ -12,7 +12,7 @@ namespace c10d {
 class ProcessGroup;
 }
 
-namespace wholebatch::group {
+namespace wholebatch::dist {
 
 struct Traffic {
   int64_t collectives = 0;
@@ -72,4 +72,4 @@ class Channel {
 /// A dense tensor's memory as a row of bytes.
 at::Tensor bytes_of(const at::Tensor& dense);
 
-}  // namespace wholebatch::group
+}  // namespace wholebatch::dist

@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-namespace wholebatch::group {
+namespace wholebatch::dist {
 
 class Writer {
  public:
@@ -91,4 +91,4 @@ class Reader {
   size_t next_ = 0;
 };
 
-}  // namespace wholebatch::group
+}  // namespace wholebatch::dist

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "plan/geometry.h"
+#include "ir/geometry.h"
 
-namespace wholebatch::plan {
+namespace wholebatch::ir {
 
 /// How the partial results of micro-batches become the whole result.
 enum class Combiner : uint8_t {
@@ -64,4 +64,4 @@ Rule scatter_rule(const Geometry& base, const Geometry& view);
 /// One line a factor, such as "4: 1,0 -> sum": its size, then its dimension in each tensor.
 std::string to_string(const Rule& rule);
 
-}  // namespace wholebatch::plan
+}  // namespace wholebatch::ir

@@ -1,4 +1,4 @@
-#include "group/meetings.h"
+#include "dist/meetings.h"
 
 #include <unistd.h>
 
@@ -6,7 +6,7 @@
 
 #include "wholebatch/errors.h"
 
-namespace wholebatch::group {
+namespace wholebatch::dist {
 namespace {
 
 const char* activity(Topic topic) {
@@ -146,4 +146,4 @@ void Meetings::announce(const std::exception_ptr& failure) noexcept {
   }
 }
 
-}  // namespace wholebatch::group
+}  // namespace wholebatch::dist

@@ -1,4 +1,4 @@
-#include "group/channel.h"
+#include "dist/channel.h"
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -9,7 +9,7 @@
 #include "aten/internals.h"
 #include "aten/tensor_type.h"
 
-namespace wholebatch::group {
+namespace wholebatch::dist {
 namespace {
 
 /// Every exchange starts with one frame of this size from each process: the length of its message,
@@ -196,4 +196,4 @@ at::Tensor bytes_of(const at::Tensor& dense) {
   return tensor_over(dense.storage(), type.geometry, type.element);
 }
 
-}  // namespace wholebatch::group
+}  // namespace wholebatch::dist
