@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # A compiler that includes PyTorch's headers takes over a gigabyte.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
 
-SANITIZED_TESTS ?= tests/test_random_programs.py tests/test_kernels.py
+SANITIZED_TESTS ?= tests/record/test_random_programs.py tests/kernels/test_kernels.py
 CXX_FILES := $(shell find include src python/csrc tests examples -name '*.h' -o -name '*.cpp')
 
 .PHONY: build demo test test-cpp test-long test-install check-rules bench sanitize lint format clean
@@ -34,11 +34,11 @@ test-cpp: build
 
 test-long: build .venv/test-tools
 	$(BIN)/python -m pytest -m slow
-	$(BIN)/python -m pytest tests/test_random_programs.py --programs 2000
+	$(BIN)/python -m pytest tests/record/test_random_programs.py --programs 2000
 
 # Installs a wheel, and then the last commit from Git, into new environments, and runs the demo.
 test-install: build .venv/test-tools
-	WHOLEBATCH_TEST_INSTALL=1 $(BIN)/python -m pytest -m slow tests/test_demo.py -k install
+	WHOLEBATCH_TEST_INSTALL=1 $(BIN)/python -m pytest -m slow tests/examples/test_demo.py -k install
 
 check-rules: build .venv/test-tools
 	$(BIN)/python tools/check_rules.py

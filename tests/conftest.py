@@ -1,6 +1,8 @@
 """Options and fixtures for all tests."""
 
+import os
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,12 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device to compute on, such as cuda")
     parser.addoption("--programs", type=int, default=150, help="how many random programs to run")
     parser.addoption("--first-program", type=int, default=0, help="the seed of the first of them")
+
+
+def pytest_configure():
+    """The programs that tests start can import this folder's modules too."""
+    paths = str(Path(__file__).parent), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture

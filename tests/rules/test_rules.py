@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import wholebatch as wb
 from support import assert_exact
 
-TOOLS = Path(__file__).parent.parent / "tools"
+TOOLS = Path(__file__).parents[2] / "tools"
 aten = torch.ops.aten
 
 #: Entries for operators that the oldest supported PyTorch does not have.

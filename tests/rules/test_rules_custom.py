@@ -36,7 +36,7 @@ def run(op, *args, **options):
 
 
 def test_the_example_in_the_docs_runs():
-    page = (Path(__file__).parent.parent / "docs" / "custom-operators.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "custom-operators.md").read_text()
     names = {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     gate, x, w = names["gate"], names["x"], names["w"]

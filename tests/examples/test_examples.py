@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 OMNIGLOT = ["--iterations=3", "--tasks=2", "--eval-tasks=4", "--filters=4"]
 SEQ2SEQ = ["--tiny", "--iterations=1", "--support=7", "--batch-size=4"]
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import wholebatch as wb
 from support import assert_exact
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = ["--layers=2", "--width=8", "--heads=2", "--mlp=12", "--batch=7", "--length=36"]
 
 

@@ -13,7 +13,7 @@ import torch
 
 from wholebatch import demo
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TEXT = "Ça va, naïve café?\n\n  second line \n"
 SHORT = ["--steps=2", "--batch=64", "--memory=16MiB"]
 

@@ -326,7 +326,7 @@ def fashion(tmp_path, monkeypatch):
             header = bytes([0, 0, 8, len(shape)]) + np.array(shape, ">u4").tobytes()
             body = generator.integers(10, size=shape, dtype="uint8").tobytes()
             (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(header + body))
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     main = importlib.import_module("fashion_mnist").main
     return lambda *args: main(["--data", str(tmp_path), *args])
 

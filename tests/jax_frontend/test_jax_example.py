@@ -10,7 +10,7 @@ import pytest
 
 from jax_support import QUICK
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "lra_flax.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "lra_flax.py"
 TINY = ["--layers=1", "--width=8", "--heads=2", "--mlp=12", "--batch=7", "--length=36", "--steps=3"]
 
 pytestmark = pytest.mark.slow

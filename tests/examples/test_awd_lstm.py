@@ -17,7 +17,7 @@ TEXT = "Ça va, naïve café?\nIt’s <unk>.\n\n" * 20  # noqa: RUF001
 
 @pytest.fixture
 def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     return importlib.import_module("awd_lstm")
 
 
