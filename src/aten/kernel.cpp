@@ -1,5 +1,7 @@
 #include "aten/kernel.h"
 
+#include <ATen/Parallel.h>
+
 namespace wholebatch {
 namespace {
 
@@ -53,14 +55,51 @@ std::vector<Position> tensor_positions(const Stack& stack) {
   return positions;
 }
 
+at::ScalarType partial_dtype(at::ScalarType dtype) {
+  if (c10::isReducedFloatingType(dtype)) {
+    return at::kFloat;
+  }
+  return dtype == at::kComplexHalf ? at::kComplexFloat : dtype;
+}
+
+at::ScalarType total_dtype(at::ScalarType dtype, ir::Combiner combiner) {
+  if (combiner == ir::Combiner::Sum) {
+    return partial_dtype(dtype);
+  }
+  // A running product needs the range. A log-sum-exp grows by ever smaller steps, and needs the
+  // precision.
+  const bool needs_double =
+      combiner == ir::Combiner::Product || combiner == ir::Combiner::LogSumExp;
+  if (!needs_double || at::isIntegralType(dtype, /*includeBool=*/true)) {
+    return dtype;
+  }
+  return at::isComplexType(dtype) ? at::kComplexDouble : at::kDouble;
+}
+
+int64_t HeapUse::bytes(int64_t numel) const {
+  if (lane_bytes == 0 || numel == 0) {
+    return shared_bytes;
+  }
+  return shared_bytes + lane_bytes * std::min<int64_t>(numel / lane_size, at::get_num_threads());
+}
+
 void Kernel::add_result(TensorType type) {
   Result result;
   result.geometry = std::move(type.geometry);
   result.device = device_code(type.element.device);
-  result.sum_itemsize = c10::isReducedFloatingType(type.element.dtype) ? sizeof(float) : 0;
   results.push_back(std::move(result));
   elements.push_back(type.element);
-  rule.combiners.push_back(ir::Combiner::None);
+  rule.combiners.emplace_back();
+  set_combiner(results.size() - 1, ir::Combiner::None);
+}
+
+void Kernel::set_combiner(size_t result, ir::Combiner combiner) {
+  rule.combiners[result] = combiner;
+  // A result with no combiner is still a total if it adds up partial sums.
+  const at::ScalarType dtype = elements[result].dtype;
+  const at::ScalarType total =
+      total_dtype(dtype, combiner == ir::Combiner::None ? ir::Combiner::Sum : combiner);
+  results[result].sum_itemsize = total == dtype ? 0 : static_cast<int64_t>(c10::elementSize(total));
 }
 
 }  // namespace wholebatch

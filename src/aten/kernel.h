@@ -26,18 +26,43 @@ void unshare_lists(Stack& stack);
 /// The defined tensors of a stack, other than Python numbers that were wrapped as tensors.
 std::vector<Position> tensor_positions(const Stack& stack);
 
-/// A signature with what it takes to run it through ATen.
+/// What was called: an operator with its arguments and returns, less their tensors.
 ///
 /// Its operands are the call's tensors, in order. Its results are first the new contents of the
 /// operands that the call writes, then the tensors that it returns besides those.
-struct Kernel : ir::Signature {
-  enum class Method : uint8_t {
-    Call,     ///< Calls `op`.
-    Fill,     ///< Allocates the result and fills it with `fill`, or else with the node's scalar.
-    Copy,     ///< Copies the last operand into the result.
-    Scatter,  ///< Writes operand 1 into operand 0 through `window`.
-  };
+struct RecordedCall {
+  /// Empty for inputs, views, copies and fused kernels.
+  std::optional<c10::OperatorHandle> op;
+  /// For a user's operator. Once this has expired, `op` dangles.
+  std::optional<std::weak_ptr<const void>> definition;
+  Stack arguments;
+  Stack returns;
 
+  std::vector<Position> operand_positions;
+  std::vector<TensorType> operand_types;
+  std::vector<int32_t> written;
+  /// For each result after the written operands.
+  std::vector<Position> return_positions;
+  /// Arguments whose values belong to the node, so that a new learning rate is no new kernel.
+  std::vector<int32_t> scalar_arguments;
+
+  bool grad_mode = false;
+  /// The default dtype at the time, if the call converts its integer operands to that.
+  std::optional<at::ScalarType> promotes_to;
+};
+
+// Note [Wide partials]
+// A partial result can overflow half precision, or lose more to rounding than the whole result is
+// worth. So a call in half precision makes its partial results in float32, and only their total is
+// rounded. A total is held in `total_dtype`, which for some combiners is wider still.
+
+/// The dtype in which partial results are made: float32 for the narrower floating-point types.
+at::ScalarType partial_dtype(at::ScalarType dtype);
+/// The dtype in which they are combined.
+at::ScalarType total_dtype(at::ScalarType dtype, ir::Combiner combiner);
+
+/// How the call on a micro-batch differs from the recorded one, besides having smaller operands.
+struct Slicing {
   /// An argument that holds one size of an operand, or with no operand the first result's shape.
   struct SizeArgument {
     int32_t index = 0;
@@ -45,40 +70,6 @@ struct Kernel : ir::Signature {
     int32_t dim = 0;
   };
 
-  /// Adds the result of a call with these arguments to `total`.
-  using Accumulate = void (*)(const at::Tensor& total, const Stack& arguments);
-
-  // Note [Direct kernels]
-  // Where the engine has loops of its own for a call, they run in place of `op`. They get the
-  // results allocated, the first of them over a reusable operand if one is free.
-  using Direct = void (*)(const Stack& arguments, at::TensorList results);
-
-  Method method = Method::Call;
-  Direct direct = nullptr;
-  std::optional<c10::OperatorHandle> op;
-  /// The overload of `op` that takes its result as a last argument.
-  std::optional<c10::OperatorHandle> op_into;
-  /// Or the one that writes its result over its first argument.
-  std::optional<c10::OperatorHandle> op_in_place;
-  Accumulate accumulate = nullptr;
-  bool grad_mode = false;
-  /// It reads operands through their strides. Others get each dense operand as a dense micro-batch.
-  bool takes_any_strides = false;
-  /// For a user's operator. Once this has expired, `op` dangles.
-  std::optional<std::weak_ptr<const void>> definition;
-
-  /// The call's arguments and returns, less their tensors.
-  Stack arguments;
-  Stack returns;
-  std::vector<Position> operand_positions;
-  std::vector<TensorType> operand_types;
-  std::vector<int32_t> written;
-  /// For each result after the written operands.
-  std::vector<Position> return_positions;
-  std::vector<Element> elements;  ///< For each result.
-
-  /// Arguments whose values belong to the node, so that a new learning rate is no new kernel.
-  std::vector<int32_t> scalar_arguments;
   std::vector<SizeArgument> size_arguments;
   /// An argument that is told which elements of the full result a micro-batch holds.
   int32_t window_argument = -1;
@@ -86,13 +77,71 @@ struct Kernel : ir::Signature {
   int32_t addend = -1;
   /// Index operands that count 0, 1, 2, ...: each micro-batch counts from zero again.
   std::vector<int32_t> counters;
+  /// Whether the call may run in a wider dtype. See Note [Wide partials].
+  bool can_widen = true;
+};
+
+/// What a CPU kernel takes from malloc, where PyTorch's allocator does not see it. Each thread
+/// works on one lane at a time: a run of the first operand's elements, such as a row to be sorted.
+struct HeapUse {
+  int64_t shared_bytes = 0;
+  int64_t lane_bytes = 0;
+  int64_t lane_size = 1;
+
+  /// For a first operand of `numel` elements.
+  int64_t bytes(int64_t numel) const;
+};
+
+/// The code that runs a call.
+struct Implementation {
+  enum class Method : uint8_t {
+    Call,     ///< Calls `direct`, or else the operator.
+    Fill,     ///< Allocates the result and fills it with `fill`, or else with the node's scalar.
+    Copy,     ///< Copies the last operand into the result.
+    Scatter,  ///< Writes operand 1 into operand 0 through `window`.
+  };
+
+  // Note [Direct kernels]
+  // Where the engine has loops of its own for a call, they run in place of the operator. They get
+  // the results allocated, the first of them over a reusable operand if one is free.
+  using Direct = void (*)(const Stack& arguments, at::TensorList results);
+  /// Adds the result of a call with these arguments to `total`.
+  using Accumulate = void (*)(const at::Tensor& total, const Stack& arguments);
+  /// Calls a form of `op` that returns `dtype` from narrower operands.
+  using CallWide = void (*)(const c10::OperatorHandle& op, Stack& stack, at::ScalarType dtype);
+  /// Throws if the operands' values are invalid. See Note [Checks of data].
+  using Check = void (*)(const c10::OperatorHandle& op, const Stack& arguments);
+
+  Method method = Method::Call;
+  Direct direct = nullptr;
+  Accumulate accumulate = nullptr;
+  /// Without it, wide partial results come from converted operands.
+  CallWide call_wide = nullptr;
+  Check check = nullptr;
+  /// The overload of the operator that takes its result as a last argument.
+  std::optional<c10::OperatorHandle> op_into;
+  /// Or the one that writes its result over its first argument.
+  std::optional<c10::OperatorHandle> op_in_place;
   std::optional<at::Scalar> fill;
   TensorType window;
+
+  /// It reads operands through their strides. Others get each dense operand as a dense micro-batch.
+  bool takes_any_strides = false;
+  HeapUse heap;
+};
+
+/// A signature with what it takes to run it through ATen.
+struct Kernel : ir::Signature {
+  RecordedCall call;
+  Slicing slicing;
+  Implementation implementation;
+  std::vector<Element> elements;  ///< For each result.
 
   TensorType result_type(size_t result) const {
     return {results[result].geometry, elements[result]};
   }
   void add_result(TensorType type);
+  void set_combiner(size_t result, ir::Combiner combiner);
 };
 
 inline const Kernel& as_kernel(const ir::Signature& signature) {

@@ -66,11 +66,11 @@ uint64_t Fingerprint::hash_of(const Kernel& kernel) {
   if (is_new) {
     Hash hash;
     hash.add_text(kernel.name);
-    std::ranges::for_each(kernel.arguments, [&](const auto& value) { hash.add_value(value); });
+    std::ranges::for_each(kernel.call.arguments, [&](const auto& value) { hash.add_value(value); });
     for (size_t result = 0; result < kernel.results.size(); ++result) {
       hash.add(kernel.result_type(result));
     }
-    hash.add(kernel.window);
+    hash.add(kernel.implementation.window);
     entry->second = hash.sum;
   }
   return entry->second;
@@ -86,7 +86,7 @@ std::vector<c10::IValue*> Fingerprint::catch_up() {
     for (const ir::ValueId operand : graph.operands(next_)) {
       hash.add(static_cast<int64_t>(names_[operand]));
     }
-    const bool has_key = shared && kernel.window_argument >= 0;
+    const bool has_key = shared && kernel.slicing.window_argument >= 0;
     if (has_key) {
       keys.push_back(&trace_.key(next_));
     }
@@ -127,8 +127,9 @@ std::string Fingerprint::describe(size_t index) const {
       text << std::exchange(comma, ", ") << value;
     }
   };
-  std::ranges::for_each(trace_.scalars(id).subspan(kernel.window_argument >= 0 ? 1 : 0), show);
-  std::ranges::for_each(kernel.arguments, show);
+  std::ranges::for_each(trace_.scalars(id).subspan(kernel.slicing.window_argument >= 0 ? 1 : 0),
+                        show);
+  std::ranges::for_each(kernel.call.arguments, show);
   text << ")";
   if (!kernel.results.empty()) {
     text << " -> " << to_string(kernel.result_type(0));

@@ -32,13 +32,15 @@ struct Signature : std::enable_shared_from_this<Signature> {
     bool reusable = false;
     /// Kernel workspace that grows and shrinks with this operand.
     int64_t workspace = 0;
+    /// More of it, which is taken only by a cut that leaves a result partial.
+    int64_t partial_workspace = 0;
   };
 
   struct Result {
     Geometry geometry;
     int device = 0;
     int64_t workspace = 0;
-    /// Bytes an element while it is being summed, if more than its own.
+    /// Bytes an element while its partial results are combined, if more than its own.
     int64_t sum_itemsize = 0;
     /// Meaningful only to the kernels that share it, so it cannot be sliced, joined or stored.
     bool opaque = false;
@@ -59,6 +61,8 @@ struct Signature : std::enable_shared_from_this<Signature> {
   std::vector<Result> results;
   Rule rule;
   double flops = 0;
+  /// Kernel workspace that no cut makes smaller.
+  int64_t fixed_workspace = 0;
   /// The result is the sum of the operands' memory, element by element: `a + b`, or a view that
   /// only renames the elements of its base. Partial sums pass through it.
   bool linear = false;

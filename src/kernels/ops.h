@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <string_view>
 #include <tuple>
 
 namespace wholebatch::ops {
@@ -22,6 +23,9 @@ enum class Distribution : uint8_t {
 
 /// Fills `self` so that each element depends only on `key` and its index in the full tensor.
 void draw(const at::Tensor& self, int64_t key, Distribution distribution, double a, double b);
+
+/// A copy of `self`, all of whose elements must lie from `low` to `high`.
+at::Tensor in_range(const at::Tensor& self, double low, double high, std::string_view message);
 
 /// Count, mean and sum of squared deviations over `dims`, stacked along a new first dimension.
 at::Tensor moments(const at::Tensor& self, at::IntArrayRef dims);

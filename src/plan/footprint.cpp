@@ -46,10 +46,14 @@ Footprint working_set(const Program& program, OpId id, std::span<const SlotId> r
   }
   const Signature& signature = *op.signature;
   const bool on_device = signature.results.empty() || signature.results[0].device == program.device;
+  const bool is_partial = program.is_barrier(id);
+  total += footprint(on_device ? signature.fixed_workspace : 0, {});
   bool in_place = false;
   for (size_t i = 0; i < op.operands.size(); ++i) {
     const Layout layout = signature.rule.operand_layout(i, op.cut);
     total += footprint(on_device ? signature.operands[i].workspace : 0, layout);
+    total +=
+        footprint(on_device && is_partial ? signature.operands[i].partial_workspace : 0, layout);
     in_place = in_place || overwrites(program, id, i, reusable);
     if (op.operands[i] != kNone && layout && !program.slots[op.operands[i]].split) {
       // A slice that is not one stretch of memory is copied, by the executor or by the kernel.

@@ -237,7 +237,7 @@ class Builder {
     note.slot = note.whole = add_slot(value);
     Slot& total = program_.slots.back();
     const Signature::Result& type = total.type();
-    const bool widens = is_sum(value) && type.sum_itemsize > 0 && total.bytes > 0;
+    const bool widens = type.sum_itemsize > 0 && total.bytes > 0;
     total.accumulator_bytes =
         widens ? aligned(type.geometry.numel() * type.sum_itemsize) : total.bytes;
     for (const SlotId term : note.terms) {

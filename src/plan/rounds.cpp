@@ -112,7 +112,7 @@ std::vector<std::vector<Item>> find_items(const Program& program,
   for (size_t sweep = sweeps.size(); sweep-- > 0;) {
     const auto add = [&](SlotId id, Combiner combiner) {
       const Signature::Result& type = program.slots[id].type();
-      const bool widens = combiner == Combiner::Sum && type.sum_itemsize > 0;
+      const bool widens = combiner != Combiner::None && type.sum_itemsize > 0;
       const int64_t itemsize = widens ? type.sum_itemsize : type.geometry.itemsize;
       if (!seen[id]) {
         seen[id] = true;

@@ -24,7 +24,7 @@ struct Maker {
 
   /// A value that exists is cheaper than its making, and what it was made from may be gone.
   bool is(std::string_view name) const {
-    return is_pending && kernel.op && kernel.op->operator_name().name == name;
+    return is_pending && kernel.call.op && kernel.call.op->operator_name().name == name;
   }
 
   const Kernel& kernel;
@@ -36,7 +36,7 @@ struct Maker {
 /// Whether the kernel has two operands, and both are arranged as its result is.
 bool joins_equals(const Kernel& kernel) {
   return kernel.operands.size() == 2 &&
-         std::ranges::all_of(kernel.operand_types, [&](const TensorType& type) {
+         std::ranges::all_of(kernel.call.operand_types, [&](const TensorType& type) {
            return type.element == kernel.elements[0] &&
                   type.geometry.same_arrangement(kernel.results[0].geometry);
          });
@@ -44,10 +44,10 @@ bool joins_equals(const Kernel& kernel) {
 
 /// Gives a fused kernel the arguments, operands, result and rule of another.
 void model_on(const Kernel& model, Kernel& fused) {
-  fused.arguments = model.arguments;
+  fused.call.arguments = model.call.arguments;
   fused.operands = model.operands;
-  fused.operand_positions = model.operand_positions;
-  fused.operand_types = model.operand_types;
+  fused.call.operand_positions = model.call.operand_positions;
+  fused.call.operand_types = model.call.operand_types;
   fused.rule = model.rule;
   fused.results = {model.results[0]};
   fused.results[0].workspace = 0;
@@ -60,14 +60,14 @@ std::optional<ValueId> fuse_dropout(Trace& trace, const Kernel& multiply, ValueI
   enum Argument : uint8_t { Input, Mask, Key, Divisor, Keep, Window };
   const Maker divide(trace, mask);
   if (!divide.is("aten::div_") || divide.operands.size() != 1 || divide.scalars.size() != 1 ||
-      divide.kernel.arguments.size() != 2 || !joins_equals(multiply)) {
+      divide.kernel.call.arguments.size() != 2 || !joins_equals(multiply)) {
     return std::nullopt;
   }
   const Maker draw(trace, divide.operands[0]);
   if (!draw.is("wholebatch::draw_")) {
     return std::nullopt;
   }
-  const rules::Call drawn(draw.kernel.op.value(), draw.kernel.arguments);
+  const rules::Call drawn(draw.kernel.call.op.value(), draw.kernel.call.arguments);
   if (drawn.integer("distribution") != static_cast<int64_t>(ops::Distribution::Bernoulli) ||
       !draw.kernel.results[0].geometry.same_arrangement(multiply.results[0].geometry)) {
     return std::nullopt;
@@ -75,10 +75,10 @@ std::optional<ValueId> fuse_dropout(Trace& trace, const Kernel& multiply, ValueI
   const KernelPtr kernel = fused_kernel("dropout", multiply, draw.kernel, [&](Kernel& fused) {
     model_on(multiply, fused);
     fused.operands = {{.reusable = true}, {.shape_only = true}};
-    fused.arguments = {Tensor(), Tensor(), {}, {}, drawn["a"], drawn["window"]};
-    fused.scalar_arguments = {Key, Divisor};
-    fused.window_argument = Window;
-    fused.direct = [](const Stack& arguments, at::TensorList results) {
+    fused.call.arguments = {Tensor(), Tensor(), {}, {}, drawn["a"], drawn["window"]};
+    fused.call.scalar_arguments = {Key, Divisor};
+    fused.slicing.window_argument = Window;
+    fused.implementation.direct = [](const Stack& arguments, at::TensorList results) {
       const c10::IValue& divisor = arguments[Divisor];
       ops::drop(results[0], arguments[Input].toTensor(), arguments[Key].toInt(),
                 arguments[Keep].toDouble(),
@@ -128,14 +128,14 @@ std::optional<ValueId> fuse_cross_entropy(Trace& trace, const Kernel& backward, 
                                           ValueId log_probabilities) {
   const Maker loss(trace, grad);
   const Kernel& maker = as_kernel(trace.graph().producer(log_probabilities));
-  if (backward.direct == nullptr || !loss.is("aten::nll_loss_backward") ||
-      maker.name != "aten::_log_softmax" || maker.direct == nullptr ||
+  if (backward.implementation.direct == nullptr || !loss.is("aten::nll_loss_backward") ||
+      maker.name != "aten::_log_softmax" || maker.implementation.direct == nullptr ||
       backward.results[0].geometry.rank() != 2) {
     return std::nullopt;
   }
   for (size_t i = 0; i < loss.operands.size(); ++i) {
     const bool is_target = i == 2;
-    if (loss.kernel.operand_types[i].element !=
+    if (loss.kernel.call.operand_types[i].element !=
         (is_target ? Element{at::kLong} : backward.elements[0])) {
       return std::nullopt;
     }
@@ -144,9 +144,9 @@ std::optional<ValueId> fuse_cross_entropy(Trace& trace, const Kernel& backward, 
       fused_kernel("cross_entropy_backward", backward, loss.kernel, [&](Kernel& fused) {
         model_on(loss.kernel, fused);
         fused.operands[1] = {.reusable = true};
-        fused.operand_types[1] = backward.operand_types[1];
-        fused.operands[2].workspace = 3 * fused.operand_types[2].geometry.bytes();
-        fused.direct = cross_entropy_backward;
+        fused.call.operand_types[1] = backward.call.operand_types[1];
+        fused.operands[2].workspace = 3 * fused.call.operand_types[2].geometry.bytes();
+        fused.implementation.direct = cross_entropy_backward;
       });
   c10::SmallVector<ValueId, 5> operands(loss.operands.begin(), loss.operands.end());
   operands[1] = log_probabilities;
@@ -175,15 +175,15 @@ std::optional<ValueId> fuse_slice_sum(Trace& trace, const Kernel& add, ValueId o
   }
   const KernelPtr kernel = fused_kernel("add_to_slice", add, slice.kernel, [&](Kernel& fused) {
     model_on(slice.kernel, fused);
-    fused.operand_positions.push_back({static_cast<int32_t>(fused.arguments.size())});
-    fused.arguments.emplace_back(Tensor());
+    fused.call.operand_positions.push_back({static_cast<int32_t>(fused.call.arguments.size())});
+    fused.call.arguments.emplace_back(Tensor());
     fused.operands.push_back({.reusable = true});
-    fused.operand_types.push_back(add.result_type(0));
+    fused.call.operand_types.push_back(add.result_type(0));
     for (ir::Factor& factor : fused.rule.factors) {
       factor.operands.push_back(factor.results[0]);
     }
-    fused.takes_any_strides = true;
-    fused.direct = add_to_slice;
+    fused.implementation.takes_any_strides = true;
+    fused.implementation.direct = add_to_slice;
   });
   return trace.add(*kernel, {{slice.operands[0], other}});
 }
@@ -192,10 +192,10 @@ std::optional<ValueId> fuse_slice_sum(Trace& trace, const Kernel& add, ValueId o
 
 std::optional<ValueId> add_fused(Trace& trace, const Kernel& kernel,
                                  std::span<const ValueId> operands) {
-  if (operands.size() != 2 || kernel.results.size() != 1 || !kernel.op) {
+  if (operands.size() != 2 || kernel.results.size() != 1 || !kernel.call.op) {
     return std::nullopt;
   }
-  const std::string_view name = kernel.op->operator_name().name;
+  const std::string_view name = kernel.call.op->operator_name().name;
   if (name == "aten::add") {
     const auto fused = fuse_slice_sum(trace, kernel, operands[0], operands[1]);
     return fused ? fused : fuse_slice_sum(trace, kernel, operands[1], operands[0]);

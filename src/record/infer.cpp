@@ -1,8 +1,12 @@
 #include "record/infer.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
+#include <c10/core/DefaultDtype.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <unordered_set>
 
 #include "aten/internals.h"
 #include "record/miniature.h"
@@ -18,9 +22,11 @@ at::Device result_device(const rules::Call& call, const Kernel& kernel) {
     }
     return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
   }
-  const auto elsewhere = std::ranges::find_if(
-      kernel.operand_types, [](const TensorType& type) { return !type.element.device.is_cpu(); });
-  return elsewhere == kernel.operand_types.end() ? at::Device(at::kCPU) : elsewhere->element.device;
+  const auto elsewhere =
+      std::ranges::find_if(kernel.call.operand_types,
+                           [](const TensorType& type) { return !type.element.device.is_cpu(); });
+  return elsewhere == kernel.call.operand_types.end() ? at::Device(at::kCPU)
+                                                      : elsewhere->element.device;
 }
 
 Stack run_meta(const Kernel& kernel, const rules::Call& call, const OperatorInfo& info,
@@ -28,13 +34,13 @@ Stack run_meta(const Kernel& kernel, const rules::Call& call, const OperatorInfo
   Stack stack = call.arguments();
   unshare_lists(stack);
   for (size_t i = 0; i < kernel.operands.size(); ++i) {
-    set_tensor_at(stack, kernel.operand_positions[i], meta_like(kernel.operand_types[i]));
+    set_tensor_at(stack, kernel.call.operand_positions[i], meta_like(kernel.call.operand_types[i]));
   }
   if (const int32_t argument = call.index("device"); argument >= 0) {
     stack[argument] = at::Device(at::kMeta);
   }
   const KernelScope scope;
-  const at::AutoGradMode grad_mode(kernel.grad_mode);
+  const at::AutoGradMode grad_mode(kernel.call.grad_mode);
   if (info.entry->meta) {
     stack = info.entry->meta({call.op(), stack});
   } else {
@@ -53,6 +59,48 @@ Stack run_meta(const Kernel& kernel, const rules::Call& call, const OperatorInfo
   return stack;
 }
 
+bool compares_with_real_number(const rules::Call& call) {
+  static const std::unordered_set<std::string_view> kComparisons{
+      "aten::eq", "aten::ne", "aten::lt", "aten::le", "aten::gt", "aten::ge"};
+  if (!kComparisons.contains(call.op().operator_name().name)) {
+    return false;
+  }
+  const c10::IValue& other = call["other"];
+  return other.isTensor() ? other.toTensor().is_floating_point() : other.isDouble();
+}
+
+/// The default dtype belongs to the process, and may be another when the call runs. This writes
+/// into the call what the default decides: a factory's dtype, or what integers are converted to.
+void fix_default_dtype(Kernel& kernel, const rules::Call& call) {
+  const auto is_integral = [](const TensorType& type) {
+    return at::isIntegralType(type.element.dtype, /*includeBool=*/true);
+  };
+  if (kernel.elements.empty() || !rules::is_builtin(call.op()) || call.has("dtype") ||
+      !std::ranges::all_of(kernel.call.operand_types, is_integral)) {
+    return;
+  }
+  const at::ScalarType usual = c10::get_default_dtype_as_scalartype();
+  const bool follows = std::ranges::any_of(kernel.elements, [&](const Element& element) {
+    return c10::toRealValueType(element.dtype) == usual;
+  });
+  if (follows && call.index("dtype") >= 0) {
+    kernel.call.arguments[call.index("dtype")] = kernel.elements[0].dtype;
+  } else if (follows || compares_with_real_number(call)) {
+    kernel.call.promotes_to = usual;
+  }
+}
+
+/// Up to one lane a thread, a micro-batch takes less than the whole batch does.
+void allow_for_heap(Kernel& kernel, HeapUse heap) {
+  const int64_t numel = kernel.call.operand_types.at(0).geometry.numel();
+  kernel.implementation.heap = heap;
+  kernel.fixed_workspace = heap.bytes(numel);
+  if (heap.lane_bytes > 0 && numel <= heap.lane_size * at::get_num_threads()) {
+    kernel.operands[0].workspace += kernel.fixed_workspace - heap.shared_bytes;
+    kernel.fixed_workspace = heap.shared_bytes;
+  }
+}
+
 }  // namespace
 
 at::Tensor meta_like(const TensorType& type) {
@@ -64,25 +112,25 @@ at::Tensor meta_like(const TensorType& type) {
 }
 
 void take_arguments(Kernel& kernel, const rules::Call& call, const OperatorInfo& info) {
-  kernel.arguments = call.arguments();
-  unshare_lists(kernel.arguments);
-  kernel.operand_positions = tensor_positions(call.arguments());
-  for (const Position position : kernel.operand_positions) {
+  kernel.call.arguments = call.arguments();
+  unshare_lists(kernel.call.arguments);
+  kernel.call.operand_positions = tensor_positions(call.arguments());
+  for (const Position position : kernel.call.operand_positions) {
     TensorType type = type_of(tensor_at(call.arguments(), position));
     type.geometry.offset = 0;
     if (info.writes[position.index]) {
-      kernel.written.push_back(static_cast<int32_t>(kernel.operands.size()));
+      kernel.call.written.push_back(static_cast<int32_t>(kernel.operands.size()));
       kernel.add_result(type.densified());
     }
-    const bool is_first_target = kernel.written.size() == 1 && info.writes[position.index];
+    const bool is_first_target = kernel.call.written.size() == 1 && info.writes[position.index];
     kernel.operands.push_back({.reusable = is_first_target && type.geometry.is_dense()});
-    kernel.operand_types.push_back(std::move(type));
-    set_tensor_at(kernel.arguments, position, at::Tensor());
+    kernel.call.operand_types.push_back(std::move(type));
+    set_tensor_at(kernel.call.arguments, position, at::Tensor());
   }
-  for (size_t i = 0; i < kernel.arguments.size(); ++i) {
+  for (size_t i = 0; i < kernel.call.arguments.size(); ++i) {
     if (is_scalar_data(call, info, i)) {
-      kernel.scalar_arguments.push_back(static_cast<int32_t>(i));
-      kernel.arguments[i] = c10::IValue();
+      kernel.call.scalar_arguments.push_back(static_cast<int32_t>(i));
+      kernel.call.arguments[i] = c10::IValue();
     }
   }
 }
@@ -104,9 +152,9 @@ bool take_returns(Kernel& kernel, const c10::FunctionSchema& schema, Stack retur
     TensorType type = type_of(tensor).densified();
     type.element.device = device;
     kernel.add_result(std::move(type));
-    kernel.return_positions.push_back(position);
+    kernel.call.return_positions.push_back(position);
   }
-  kernel.returns = std::move(returns);
+  kernel.call.returns = std::move(returns);
   return true;
 }
 
@@ -129,18 +177,18 @@ std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const Operat
                                            std::vector<int32_t> counters) {
   auto kernel = std::make_shared<Kernel>();
   kernel->name = info.name;
-  kernel->op = call.op();
-  kernel->grad_mode = at::GradMode::is_enabled();
-  kernel->counters = std::move(counters);
+  kernel->call.op = call.op();
+  kernel->call.grad_mode = at::GradMode::is_enabled();
+  kernel->slicing.counters = std::move(counters);
   if (info.custom) {
-    kernel->definition = info.custom->definition;
+    kernel->call.definition = info.custom->definition;
   }
   take_arguments(*kernel, call, info);
   const at::Device device = result_device(call, *kernel);
-  const bool leaves_data = device.is_meta() && !kernel->operand_types.empty() &&
-                           std::ranges::none_of(kernel->operand_types, [](const TensorType& type) {
-                             return type.element.device.is_meta();
-                           });
+  const bool leaves_data =
+      device.is_meta() && !kernel->call.operand_types.empty() &&
+      std::ranges::none_of(kernel->call.operand_types,
+                           [](const TensorType& type) { return type.element.device.is_meta(); });
   if (leaves_data || call.flag("pin_memory") ||
       !take_returns(*kernel, call.op().schema(), run_meta(*kernel, call, info, device), device)) {
     return nullptr;
@@ -150,8 +198,12 @@ std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const Operat
     info.entry->describe(builder);
     builder.finish();
   }
+  if (info.entry->heap && device.is_cpu()) {
+    allow_for_heap(*kernel, info.entry->heap(call));
+  }
+  fix_default_dtype(*kernel, call);
   rules::mark_ties(call, *kernel);
-  kernel->accumulates = kernel->accumulate != nullptr;
+  kernel->accumulates = kernel->implementation.accumulate != nullptr;
   return kernel;
 }
 

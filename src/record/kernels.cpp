@@ -1,5 +1,6 @@
 #include "record/kernels.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/core/DefaultDtype.h>
 
@@ -166,7 +167,7 @@ KernelPtr shared_twin(Key key, const KernelPtr& kernel) {
     return nullptr;
   }
   for (size_t result = 0; result < kernel->results.size(); ++result) {
-    key.add(kernel->return_positions[result].index);
+    key.add(kernel->call.return_positions[result].index);
     key.add(kernel->result_type(result));
   }
   return Cache::get().find_or(key, [&] { return kernel; });
@@ -180,6 +181,7 @@ KernelPtr call_kernel(const rules::Call& call, const OperatorInfo& info,
   key.add(info.custom ? info.custom->id : std::bit_cast<intptr_t>(&info));
   key.add(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 1 |
           (at::GradMode::is_enabled() ? 1 : 0));
+  key.add(info.entry->heap ? at::get_num_threads() : 0);
   key.add(std::vector<int64_t>(counters.begin(), counters.end()));
   for (size_t i = 0; i < call.arguments().size(); ++i) {
     const bool is_data = is_scalar_data(call, info, i);
@@ -215,9 +217,9 @@ KernelPtr view_kernel(const TensorType& base, const TensorType& view) {
 
 KernelPtr scatter_kernel(const TensorType& base, const TensorType& view) {
   return builtin("write through a view", {&base, &view}, [&](Kernel& kernel) {
-    kernel.method = Kernel::Method::Scatter;
+    kernel.implementation.method = Implementation::Method::Scatter;
     kernel.operands = {{.reusable = true}, {}};
-    kernel.window = view;
+    kernel.implementation.window = view;
     kernel.add_result(base);
     kernel.rule = ir::scatter_rule(base.geometry, view.geometry);
   });
@@ -225,7 +227,7 @@ KernelPtr scatter_kernel(const TensorType& base, const TensorType& view) {
 
 KernelPtr copy_kernel(const TensorType& type) {
   return builtin("copy", {&type}, [&](Kernel& kernel) {
-    kernel.method = Kernel::Method::Copy;
+    kernel.implementation.method = Implementation::Method::Copy;
     kernel.operands = {{.reusable = type.geometry.is_dense()}};
     kernel.add_result(type.densified());
     for (int32_t dim = 0; dim < type.geometry.rank(); ++dim) {

@@ -44,9 +44,9 @@ ir::Geometry resized(ir::Geometry geometry, ir::Shape sizes) {
 void outline(Kernel& kernel, const rules::Call& call, const OperatorInfo& info,
              const Stack& returns) {
   take_arguments(kernel, call, info);
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      take_returns(kernel, call.op().schema(), returns, kernel.operand_types[0].element.device),
-      "the results are not dense");
+  TORCH_CHECK_NOT_IMPLEMENTED(take_returns(kernel, call.op().schema(), returns,
+                                           kernel.call.operand_types[0].element.device),
+                              "the results are not dense");
 }
 
 bool has_data(const at::Tensor& tensor) {
@@ -115,26 +115,26 @@ class Miniature {
 
   /// Ones, which nothing refuses, except that indices are zeros. A weight serves as it is.
   at::Tensor stand_in(int32_t operand, ir::Shape sizes) const {
-    const Position position = whole_.operand_positions[operand];
+    const Position position = whole_.call.operand_positions[operand];
     at::Tensor given = tensor_at(call_.arguments(), position);
     if (given.is_floating_point() && given.sizes() == at::IntArrayRef(sizes) &&
         !info_.writes[position.index] && has_data(given)) {
       return given;
     }
-    TensorType type = whole_.operand_types[operand];
+    TensorType type = whole_.call.operand_types[operand];
     if (type.element.device.is_meta()) {
       type.element.device = at::kCPU;
     }
-    const bool may_be_index =
-        at::isIntegralType(type.element.dtype, /*includeBool=*/false) && !whole_.takes_any_strides;
+    const bool may_be_index = at::isIntegralType(type.element.dtype, /*includeBool=*/false) &&
+                              !whole_.implementation.takes_any_strides;
     return allocate(resized(type.geometry, std::move(sizes)), type.element)
         .fill_(may_be_index ? 0 : 1);
   }
 
   Stack small_arguments() const {
     std::vector<ir::Shape> sizes;
-    sizes.reserve(whole_.operand_types.size());
-    for (const TensorType& type : whole_.operand_types) {
+    sizes.reserve(whole_.call.operand_types.size());
+    for (const TensorType& type : whole_.call.operand_types) {
       sizes.push_back(type.geometry.sizes);
     }
     for (const Axis& axis : axes_) {
@@ -144,12 +144,12 @@ class Miniature {
     }
     Stack arguments = call_.arguments();
     unshare_lists(arguments);
-    for (const Kernel::SizeArgument size : whole_.size_arguments) {
+    for (const Slicing::SizeArgument size : whole_.slicing.size_arguments) {
       TORCH_CHECK_NOT_IMPLEMENTED(size.operand >= 0, "the call names the shape of its result");
       arguments[size.index] = sizes[size.operand][size.dim];
     }
     for (int32_t operand = 0; operand < std::ssize(sizes); ++operand) {
-      set_tensor_at(arguments, whole_.operand_positions[operand],
+      set_tensor_at(arguments, whole_.call.operand_positions[operand],
                     stand_in(operand, std::move(sizes[operand])));
     }
     return arguments;
@@ -162,7 +162,7 @@ class Miniature {
     Stack returns = arguments;
     call.op().callBoxed(returns);
     if (info_.entry->fix_returns) {
-      info_.entry->fix_returns(call, whole_.operand_types[0].element.device, returns);
+      info_.entry->fix_returns(call, whole_.call.operand_types[0].element.device, returns);
     }
     Kernel small;
     outline(small, call, info_, returns);
@@ -181,7 +181,8 @@ class Miniature {
       return std::nullopt;
     }
     unshare_lists(returns);
-    for (size_t result = small.written.size(); const Position position : small.return_positions) {
+    for (size_t result = small.call.written.size();
+         const Position position : small.call.return_positions) {
       ir::Shape sizes = small.results[result].geometry.sizes;
       for (const Axis& axis : axes_) {
         if (const ir::Place place = factor_of(axis)->results[result]) {

@@ -64,18 +64,19 @@ bool counts_up(const at::Tensor& index) {
 /// Whether a call with no traced operand should wait all the same.
 bool should_wait(const Kernel& kernel, const Stack& stack) {
   // Each task of a meta-batch starts from a clone of the parameters, and should not hold it early.
-  if (kernel.method == Kernel::Method::Copy && kernel.written.empty() && kernel.grad_mode &&
-      stack[0].toTensor().requires_grad() && kernel.operands.back().reusable) {
+  if (kernel.implementation.method == Implementation::Method::Copy && kernel.call.written.empty() &&
+      kernel.call.grad_mode && stack[0].toTensor().requires_grad() &&
+      kernel.operands.back().reusable) {
     return !kernel.elements[0].device.is_meta();
   }
   int64_t made = 0;
-  for (size_t result = kernel.written.size(); result < kernel.results.size(); ++result) {
+  for (size_t result = kernel.call.written.size(); result < kernel.results.size(); ++result) {
     made += kernel.results[result].geometry.bytes();
   }
   // Memory that PyTorch does not own can be refilled, and copying it is how users guard against
   // that.
   int64_t borrowed = 0;
-  for (const Position position : kernel.operand_positions) {
+  for (const Position position : kernel.call.operand_positions) {
     const at::Tensor operand = tensor_at(stack, position);
     borrowed += operand.storage().resizable() ? 0 : operand.numel();
   }
@@ -233,27 +234,28 @@ void Recorder::record(Pending& pending, const Kernel& kernel) {
     operands.push_back(storages_.read(pending.operand(position)));
   }
   c10::SmallVector<c10::IValue, 2> scalars;
-  for (const int32_t argument : kernel.scalar_arguments) {
+  for (const int32_t argument : kernel.call.scalar_arguments) {
     scalars.push_back(pending.stack[argument]);
   }
-  if (kernel.window_argument >= 0) {
+  if (kernel.slicing.window_argument >= 0) {
     runner_.drew_by_counter();
   }
   // Values never change, so an exact copy of one is the value itself.
   const ir::Graph& graph = trace_.graph();
-  const bool is_same = kernel.method == Kernel::Method::Copy && kernel.operands.back().reusable &&
+  const bool is_same = kernel.implementation.method == Implementation::Method::Copy &&
+                       kernel.operands.back().reusable &&
                        graph.producer(operands.back()).kind == Kernel::Kind::Compute;
   const auto shortcut = is_same ? operands.back() : add_fused(trace_, kernel, operands);
   ValueId value = shortcut ? *shortcut : trace_.add(kernel, operands, scalars);
   const bool is_split = !kernel.results.empty() && graph.node(graph.value(value).node).cut;
 
   c10::SmallVector<at::Tensor, 4> results;
-  for (const int32_t operand : kernel.written) {
+  for (const int32_t operand : kernel.call.written) {
     storages_.write(results.emplace_back(pending.operand(pending.positions[operand])), value++);
   }
-  Stack returns = kernel.returns;
+  Stack returns = kernel.call.returns;
   unshare_lists(returns);
-  for (const Position position : kernel.return_positions) {
+  for (const Position position : kernel.call.return_positions) {
     set_tensor_at(returns, position, results.emplace_back(storages_.make_placeholder(value++)));
   }
   const c10::FunctionSchema& schema = pending.op.schema();

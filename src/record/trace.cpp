@@ -57,7 +57,7 @@ TensorType Trace::type(ValueId id) const {
 }
 
 std::span<const c10::IValue> Trace::scalars(NodeId id) const {
-  const size_t count = as_kernel(*graph_.node(id).signature).scalar_arguments.size();
+  const size_t count = as_kernel(*graph_.node(id).signature).call.scalar_arguments.size();
   return std::span(scalars_).subspan(first_scalars_[id], count);
 }
 

@@ -78,7 +78,7 @@ void label_batch(Builder& builder) {
   };
   const Kernel& kernel = builder.kernel();
   for (int32_t i = 0; i < std::ssize(kernel.operands); ++i) {
-    const bool is_bias = kernel.operand_positions[i].index == builder.index("attn_bias");
+    const bool is_bias = kernel.call.operand_positions[i].index == builder.index("attn_bias");
     if (const int rank = builder.operand_geometry(i).rank(); !is_bias || rank == 4) {
       builder.label_operand(i, batch_first(rank), is_bias);
     }

@@ -1,6 +1,7 @@
 #include "rules/builder.h"
 
 #include <numeric>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -24,8 +25,8 @@ std::vector<int32_t> Builder::operands(std::string_view name) const {
   const int32_t argument = index(name);
   TORCH_INTERNAL_ASSERT(argument >= 0, "wholebatch: ", op().schema(), " has no argument ", name);
   std::vector<int32_t> found;
-  for (int32_t i = 0; i < std::ssize(kernel_->operand_positions); ++i) {
-    if (kernel_->operand_positions[i].index == argument) {
+  for (int32_t i = 0; i < std::ssize(kernel_->call.operand_positions); ++i) {
+    if (kernel_->call.operand_positions[i].index == argument) {
       found.push_back(i);
     }
   }
@@ -37,16 +38,16 @@ std::vector<int32_t> Builder::returned(size_t index) const {
     return {static_cast<int32_t>(index)};  // An in-place operator returns what it wrote.
   }
   std::vector<int32_t> found;
-  for (int32_t i = 0; i < std::ssize(kernel_->return_positions); ++i) {
-    if (std::cmp_equal(kernel_->return_positions[i].index, index)) {
-      found.push_back(static_cast<int32_t>(kernel_->written.size()) + i);
+  for (int32_t i = 0; i < std::ssize(kernel_->call.return_positions); ++i) {
+    if (std::cmp_equal(kernel_->call.return_positions[i].index, index)) {
+      found.push_back(static_cast<int32_t>(kernel_->call.written.size()) + i);
     }
   }
   return found;
 }
 
 const ir::Geometry& Builder::operand_geometry(int32_t operand) const {
-  return kernel_->operand_types.at(operand).geometry;
+  return kernel_->call.operand_types.at(operand).geometry;
 }
 
 const ir::Geometry& Builder::result_geometry(int32_t result) const {
@@ -95,12 +96,12 @@ void Builder::label_operand(int32_t operand, Labels labels, bool broadcasts) {
 
 void Builder::label_result(int32_t result, Labels labels, ir::Combiner combiner) {
   if (is_absent(result_geometry(result))) {
-    kernel_->rule.combiners[result] = ir::Combiner::Sum;
+    kernel_->set_combiner(result, ir::Combiner::Sum);
     return;
   }
   mismatched_ |= std::ssize(labels) != result_geometry(result).rank();
   results_[result] = {std::move(labels), false};
-  kernel_->rule.combiners[result] = combiner;
+  kernel_->set_combiner(result, combiner);
 }
 
 void Builder::add_factor(ir::Factor factor) {
@@ -110,7 +111,7 @@ void Builder::add_factor(ir::Factor factor) {
 }
 
 void Builder::pointwise() {
-  kernel_->takes_any_strides = true;
+  kernel_->implementation.takes_any_strides = true;
   for (int32_t i = 0; i < std::ssize(operands_); ++i) {
     label_operand(i, parse_dims(".", operand_geometry(i).rank(), true), true);
   }
@@ -142,11 +143,11 @@ void Builder::shape_only(std::string_view name) {
 }
 
 void Builder::holds_shape(std::string_view name) {
-  kernel_->size_arguments.push_back({index(name)});
+  kernel_->slicing.size_arguments.push_back({index(name)});
 }
 
 void Builder::holds_size(std::string_view name, std::string_view operand_name, int32_t dim) {
-  kernel_->size_arguments.push_back({index(name), operand(operand_name), dim});
+  kernel_->slicing.size_arguments.push_back({index(name), operand(operand_name), dim});
 }
 
 void Builder::copies_to_contiguous() {
@@ -159,7 +160,7 @@ void Builder::copies_to_contiguous() {
 
 void Builder::copies_to_dtype(at::ScalarType dtype) {
   for (int32_t i = 0; i < std::ssize(operands_); ++i) {
-    const Element& element = kernel_->operand_types[i].element;
+    const Element& element = kernel_->call.operand_types[i].element;
     if (element.dtype != dtype && element.device.is_cpu()) {
       kernel_->operands[i].workspace +=
           operand_geometry(i).numel() * static_cast<int64_t>(c10::elementSize(dtype));
@@ -169,7 +170,7 @@ void Builder::copies_to_dtype(at::ScalarType dtype) {
 
 std::optional<ir::Factor> Builder::factor_of(Label label) const {
   ir::Factor factor{-1, std::vector<ir::Place>(operands_.size()),
-                      std::vector<ir::Place>(results_.size())};
+                    std::vector<ir::Place>(results_.size())};
   const auto place = [&](const Labelled& tensor, const ir::Shape& sizes, ir::Place& found) {
     for (int32_t dim = 0; dim < std::ssize(tensor.labels); ++dim) {
       if (tensor.labels[dim] != label || (tensor.broadcasts && sizes[dim] == 1)) {
@@ -197,7 +198,32 @@ std::optional<ir::Factor> Builder::factor_of(Label label) const {
   return factor;
 }
 
+// See Note [Wide partials].
+void Builder::allow_for_widening() {
+  const auto is_narrow = [&](size_t result) {
+    const at::ScalarType dtype = kernel_->elements[result].dtype;
+    return partial_dtype(dtype) != dtype &&
+           total_dtype(dtype, kernel_->rule.combiners[result]) != dtype &&
+           !is_absent(kernel_->results[result].geometry);
+  };
+  bool& can_widen = kernel_->slicing.can_widen;
+  can_widen =
+      can_widen && std::ranges::any_of(std::views::iota(size_t{0}, results_.size()), is_narrow);
+  const bool converts = kernel_->implementation.call_wide == nullptr;
+  for (int32_t i = 0; i < std::ssize(operands_) && can_widen; ++i) {
+    const auto& [geometry, element] = kernel_->call.operand_types[i];
+    const at::ScalarType wide = partial_dtype(element.dtype);
+    // The kernel's own workspace doubles too.
+    if (wide != element.dtype && converts) {
+      kernel_->operands[i].partial_workspace =
+          geometry.numel() * static_cast<int64_t>(c10::elementSize(wide)) +
+          kernel_->operands[i].workspace;
+    }
+  }
+}
+
 void Builder::finish() {
+  allow_for_widening();
   if (mismatched_) {
     kernel_->rule.factors.clear();
     return;

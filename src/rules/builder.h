@@ -66,6 +66,7 @@ class Builder : public Call {
 
   Labels parse_dims(std::string_view dims, int rank, bool broadcasts);
   std::optional<ir::Factor> factor_of(Label label) const;
+  void allow_for_widening();
 
   Kernel* kernel_;
   std::vector<Labelled> operands_;

@@ -105,8 +105,9 @@ void describe(const Pattern& pattern, Builder& builder) {
   builder.pattern(pattern);
   // What the kernel allocates is unknown. Allow for one temporary like each of its tensors.
   Kernel& kernel = builder.kernel();
+  kernel.slicing.can_widen = false;  // It may take no other dtype.
   for (size_t i = 0; i < kernel.operands.size(); ++i) {
-    kernel.operands[i].workspace = kernel.operand_types[i].geometry.bytes();
+    kernel.operands[i].workspace = kernel.call.operand_types[i].geometry.bytes();
   }
   for (Kernel::Result& result : kernel.results) {
     result.workspace = result.geometry.bytes();

@@ -14,31 +14,32 @@ using ops::Softmax;
 /// Whether the operands and the first result are plain arrays of one real type on the CPU.
 bool is_ordinary(const Kernel& kernel) {
   const Element& element = kernel.elements[0];
-  return kernel.written.empty() && has_loops(element) && kernel.results[0].geometry.numel() > 0 &&
-         std::ranges::all_of(kernel.operand_types,
+  return kernel.call.written.empty() && has_loops(element) &&
+         kernel.results[0].geometry.numel() > 0 &&
+         std::ranges::all_of(kernel.call.operand_types,
                              [&](const TensorType& type) { return type.element == element; });
 }
 
 bool is_contiguous(const Kernel& kernel) {
   return kernel.results[0].geometry.is_contiguous() &&
-         std::ranges::all_of(kernel.operand_types,
+         std::ranges::all_of(kernel.call.operand_types,
                              [](const TensorType& type) { return type.geometry.is_contiguous(); });
 }
 
 void product(Builder& builder) {
   Kernel& kernel = builder.kernel();
   if (kernel.operands.size() == 2) {
-    kernel.direct = [](const Stack& arguments, at::TensorList results) {
+    kernel.implementation.direct = [](const Stack& arguments, at::TensorList results) {
       ops::product(results[0], {}, arguments[0].toTensor(), arguments[1].toTensor());
     };
   } else if (builder["alpha"].toScalar().equal(1) && builder["beta"].toScalar().equal(1)) {
-    kernel.direct = [](const Stack& arguments, at::TensorList results) {
+    kernel.implementation.direct = [](const Stack& arguments, at::TensorList results) {
       ops::product(results[0], arguments[0].toTensor(), arguments[1].toTensor(),
                    arguments[2].toTensor());
     };
   }
-  if (kernel.accumulate != nullptr) {
-    kernel.accumulate = [](const Tensor& total, const Stack& arguments) {
+  if (kernel.implementation.accumulate != nullptr) {
+    kernel.implementation.accumulate = [](const Tensor& total, const Stack& arguments) {
       ops::product(total, total, arguments[0].toTensor(), arguments[1].toTensor());
     };
   }
@@ -50,14 +51,14 @@ void sum(Builder& builder) {
   const std::vector<int64_t> dims = builder.dims("dim", builder.operand_geometry(0).rank());
   if (is_contiguous(builder.kernel()) && builder.result_geometry(0).numel() >= kFewestColumns &&
       std::ranges::max(dims) + 1 == std::ssize(dims)) {
-    builder.kernel().accumulate = [](const Tensor& total, const Stack& arguments) {
+    builder.kernel().implementation.accumulate = [](const Tensor& total, const Stack& arguments) {
       ops::add_rows(total, arguments[0].toTensor().contiguous());
     };
   }
 }
 
 /// Attaches a kernel that works along the last dimension, and may write over any operand.
-Describe along_rows(Kernel::Direct direct) {
+Describe along_rows(Implementation::Direct direct) {
   return [direct](Builder& builder) {
     Kernel& kernel = builder.kernel();
     const ir::Geometry& result = builder.result_geometry(0);
@@ -66,10 +67,10 @@ Describe along_rows(Kernel::Direct direct) {
     };
     if (result.rank() == 0 || builder.dims("dim", result.rank())[0] != result.rank() - 1 ||
         builder.flag("half_to_float") || !is_contiguous(kernel) ||
-        !std::ranges::all_of(kernel.operand_types, is_like_result)) {
+        !std::ranges::all_of(kernel.call.operand_types, is_like_result)) {
       return;
     }
-    kernel.direct = direct;
+    kernel.implementation.direct = direct;
     kernel.results[0].workspace = 0;
     std::ranges::fill(kernel.operands, Kernel::Operand{.reusable = true});
   };
@@ -106,7 +107,7 @@ void max_pool(Builder& builder) {
   if (is_contiguous(builder.kernel()) && std::ranges::max(builder["dilation"].toIntVector()) == 1 &&
       sizes.back() * sizes[sizes.size() - 2] * rows.size * columns.size <= kMostTaps &&
       input.back() * input[input.size() - 2] <= INT32_MAX) {
-    builder.kernel().direct = [](const Stack& arguments, at::TensorList results) {
+    builder.kernel().implementation.direct = [](const Stack& arguments, at::TensorList results) {
       ops::max_pool(results[0], results[1], arguments[0].toTensor().contiguous(),
                     window_of(arguments, 0), window_of(arguments, 1));
     };
@@ -121,14 +122,11 @@ bool has_loops(const Element& element) {
 
 void add_direct(Table& table) {
   const auto also = [&](Table::Names names, const Describe& attach) {
-    for (const char* name : names) {
-      table[name].describe = [describe = table[name].describe, attach](Builder& builder) {
-        describe(builder);
-        if (is_ordinary(builder.kernel())) {
-          attach(builder);
-        }
-      };
-    }
+    table.extend(names, [attach](Builder& builder) {
+      if (is_ordinary(builder.kernel())) {
+        attach(builder);
+      }
+    });
   };
   also({"mm.", "addmm.", "bmm.", "baddbmm."}, product);
   also({"sum"}, sum);

@@ -10,8 +10,8 @@ namespace {
 Describe fill(const std::optional<at::Scalar>& value, bool follows_operand) {
   return [=](Builder& builder) {
     Kernel& kernel = builder.kernel();
-    kernel.method = Kernel::Method::Fill;
-    kernel.fill = value;
+    kernel.implementation.method = Implementation::Method::Fill;
+    kernel.implementation.fill = value;
     if (follows_operand) {
       builder.pointwise();
     } else {

@@ -25,7 +25,7 @@ std::optional<Indexed> label_indices(Builder& builder) {
   const ir::Geometry& self = builder.operand_geometry(builder.operand("self"));
   int rank = 0;
   for (const int32_t index : indices) {
-    if (is_mask(kernel.operand_types[index].element.dtype)) {
+    if (is_mask(kernel.call.operand_types[index].element.dtype)) {
       return std::nullopt;
     }
     rank = std::max(rank, builder.operand_geometry(index).rank());
@@ -41,13 +41,13 @@ std::optional<Indexed> label_indices(Builder& builder) {
   for (const int32_t index : indices) {
     const ir::Shape& sizes = builder.operand_geometry(index).sizes;
     const Labels own(broadcast.end() - std::ssize(sizes), broadcast.end());
-    const int32_t dim = kernel.operand_positions[index].item;
+    const int32_t dim = kernel.call.operand_positions[index].item;
     builder.label_operand(index, own, true);
     indexed.at(dim) = true;
     labels.self[dim] = Builder::kWhole;
     // x[arange(B), y] takes row b from row b, so that dimension passes through.
     const auto counting = std::ranges::find(sizes, self.sizes[dim]);
-    if (std::ranges::find(kernel.counters, index) != kernel.counters.end() &&
+    if (std::ranges::find(kernel.slicing.counters, index) != kernel.slicing.counters.end() &&
         counting != sizes.end()) {
       // In x[arange(B), arange(B)], the second is an index like any other.
       const Builder::Label label = own[counting - sizes.begin()];
@@ -60,8 +60,8 @@ std::optional<Indexed> label_indices(Builder& builder) {
     }
   }
   // The indices' dimensions replace the indexed ones if those are adjacent, and else come first.
-  const int32_t first = kernel.operand_positions[indices.front()].item;
-  const int32_t last = kernel.operand_positions[indices.back()].item;
+  const int32_t first = kernel.call.operand_positions[indices.front()].item;
+  const int32_t last = kernel.call.operand_positions[indices.back()].item;
   const bool adjacent = last - first + 1 == std::ssize(indices);
   labels.taken.insert(labels.taken.begin() + (adjacent ? first : 0), broadcast.begin(),
                       broadcast.end());
@@ -71,8 +71,8 @@ std::optional<Indexed> label_indices(Builder& builder) {
 /// A counter may restart in each micro-batch only if the dimension that it indexes is cut too.
 void keep_passing_counters(Builder& builder, const Labels& self) {
   Kernel& kernel = builder.kernel();
-  std::erase_if(kernel.counters, [&](int32_t index) {
-    const int32_t dim = kernel.operand_positions[index].item;
+  std::erase_if(kernel.slicing.counters, [&](int32_t index) {
+    const int32_t dim = kernel.call.operand_positions[index].item;
     return dim < 0 || self[dim] == Builder::kWhole;
   });
 }
@@ -99,7 +99,7 @@ void index_put(Builder& builder) {
   builder.label_operand(builder.operand("self"), labels->self);
   builder.label_result(0, labels->self,
                        builder.flag("accumulate") ? Combiner::Sum : Combiner::None);
-  builder.kernel().addend = builder.operand("self");
+  builder.kernel().slicing.addend = builder.operand("self");
   keep_passing_counters(builder, labels->self);
 }
 
@@ -142,7 +142,7 @@ void label_index_vector(Builder& builder) {
 void index_select(Builder& builder) {
   const Indexed labels = along_index(builder);
   // A counter over all of a dimension, as from repeat_interleave(1), takes row b from row b.
-  std::vector<int32_t>& counters = builder.kernel().counters;
+  std::vector<int32_t>& counters = builder.kernel().slicing.counters;
   if (builder.operand_geometry(builder.operand("self")).sizes != builder.result_geometry(0).sizes) {
     counters.clear();
   }
@@ -173,7 +173,7 @@ Describe put(const char* source, bool index_is_vector, Combiner combiner) {
       builder.label_operand(builder.operand(source), labels.taken);
     }
     builder.label_result(0, labels.self, combiner);
-    builder.kernel().addend = builder.operand("self");
+    builder.kernel().slicing.addend = builder.operand("self");
   };
 }
 
@@ -187,7 +187,7 @@ void put_flat(Builder& builder) {
   if (builder.flag("accumulate") &&
       builder.tensor("index").sizes() == builder.tensor("source").sizes()) {
     builder.pattern("index:. source:. -> +*");
-    builder.kernel().addend = builder.operand("self");
+    builder.kernel().slicing.addend = builder.operand("self");
   }
 }
 
@@ -212,7 +212,7 @@ void add_embedding_rows(const at::Tensor& total, const Stack& arguments) {
 void embedding_backward(Builder& builder) {
   if (!builder.flag("scale_grad_by_freq")) {
     builder.pattern("grad_output:._ indices:. -> +__");
-    builder.kernel().accumulate = add_embedding_rows;
+    builder.kernel().implementation.accumulate = add_embedding_rows;
   }
   builder.copies_to_contiguous();
 }

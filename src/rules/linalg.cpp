@@ -25,7 +25,7 @@ void label_batches(Builder& builder, int count) {
 void copies_operands(Builder& builder) {
   Kernel& kernel = builder.kernel();
   for (size_t i = 0; i < kernel.operands.size(); ++i) {
-    kernel.operands[i].workspace += kernel.operand_types[i].geometry.bytes();
+    kernel.operands[i].workspace += kernel.call.operand_types[i].geometry.bytes();
   }
 }
 
@@ -38,12 +38,10 @@ void factorisation(Builder& builder) {
 /// that. So every micro-batch must be contiguous just if the whole is.
 void contiguous_factorisation(Builder& builder) {
   const ir::Geometry& matrices = builder.operand_geometry(0);
-  const ir::Geometry& last =
-      builder.operand_geometry(builder.kernel().operands.size() > 1 ? 1 : 0);
+  const ir::Geometry& last = builder.operand_geometry(builder.kernel().operands.size() > 1 ? 1 : 0);
   // A right-hand side of another shape is a batch of vectors or one matrix, by its sizes alone.
-  const bool is_batched =
-      last.rank() == matrices.rank() ||
-      last.sizes == ir::Shape(matrices.sizes.begin(), matrices.sizes.end() - 1);
+  const bool is_batched = last.rank() == matrices.rank() ||
+                          last.sizes == ir::Shape(matrices.sizes.begin(), matrices.sizes.end() - 1);
   if (matrices.is_contiguous() && is_batched) {
     label_batches(builder, matrices.rank() - 2);
   }

@@ -21,7 +21,7 @@ Describe along(const char* argument) {
 void cat(Builder& builder) {
   const int rank = builder.result_geometry(0).rank();
   const auto dim = static_cast<int32_t>(builder.dims("dim", rank).at(0));
-  builder.kernel().takes_any_strides = true;
+  builder.kernel().implementation.takes_any_strides = true;
   builder.label_result(0, labels_except(rank, {dim}));
   // Along `dim`, the operands are so many blocks of a common size, and so is the result:
   // [B] and [2*B] make [3*B].

@@ -8,7 +8,7 @@ namespace wholebatch::rules {
 namespace {
 
 bool is_like_result(const Kernel& kernel, size_t operand) {
-  const TensorType& type = kernel.operand_types[operand];
+  const TensorType& type = kernel.call.operand_types[operand];
   return type.element == kernel.elements[0] &&
          type.geometry.same_arrangement(kernel.results[0].geometry);
 }
@@ -47,14 +47,19 @@ void allow_reuse(Builder& builder) {
   Kernel& kernel = builder.kernel();
   const c10::OperatorName& name = builder.op().operator_name();
   if (name.name == "aten::relu") {
-    kernel.op_in_place = c10::Dispatcher::singleton().findSchema({"aten::relu_", ""});
+    kernel.implementation.op_in_place =
+        c10::Dispatcher::singleton().findSchema({"aten::relu_", ""});
   } else if (may_overwrite_operands(name.name)) {
-    kernel.op_into = out_variant(builder.op());
-    if (kernel.op_into && !kernel.op_into->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
-      kernel.op_into.reset();  // A generated variant computes a fresh result and copies it.
+    kernel.implementation.op_into = out_variant(builder.op());
+    if (kernel.implementation.op_into &&
+        !kernel.implementation.op_into->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      kernel.implementation.op_into
+          .reset();  // A generated variant computes a fresh result and copies it.
     }
   }
-  for (size_t i = 0; i < kernel.operands.size() && (kernel.op_into || kernel.op_in_place); ++i) {
+  for (size_t i = 0; i < kernel.operands.size() &&
+                     (kernel.implementation.op_into || kernel.implementation.op_in_place);
+       ++i) {
     kernel.operands[i].reusable = is_like_result(kernel, i);
   }
 }
@@ -71,11 +76,11 @@ void add(Builder& builder) {
 void copy(Builder& builder) {
   builder.pointwise();
   Kernel& kernel = builder.kernel();
-  if (kernel.written.empty() || !builder.operands("src").empty()) {
-    kernel.method = Kernel::Method::Copy;
+  if (kernel.call.written.empty() || !builder.operands("src").empty()) {
+    kernel.implementation.method = Implementation::Method::Copy;
     kernel.operands.back().reusable = is_like_result(kernel, kernel.operands.size() - 1);
   }
-  if (!kernel.written.empty()) {
+  if (!kernel.call.written.empty()) {
     builder.shape_only("self");
   }
 }
@@ -92,7 +97,7 @@ void pointwise(Builder& builder) {
   builder.pointwise();
   const Kernel& kernel = builder.kernel();
   at::ScalarType widest = kernel.elements[0].dtype;
-  for (const TensorType& type : kernel.operand_types) {
+  for (const TensorType& type : kernel.call.operand_types) {
     const bool wider = c10::elementSize(type.element.dtype) > c10::elementSize(widest);
     widest = wider && type.geometry.rank() > 0 ? type.element.dtype : widest;
   }

@@ -20,8 +20,19 @@ bool suits_blas(const ir::Geometry& geometry) {
   return leads(rank - 2, rank - 1) || leads(rank - 1, rank - 2);
 }
 
+/// The overload of a product that has an `out_dtype` after its tensors. Only CUDA implements it.
+std::optional<c10::OperatorHandle> wide_overload(const c10::OperatorHandle& op) {
+  return c10::Dispatcher::singleton().findSchema({op.operator_name().name, "dtype"});
+}
+
+void multiply_in(const c10::OperatorHandle& op, Stack& stack, at::ScalarType dtype) {
+  const c10::OperatorHandle wide = wide_overload(op).value();
+  stack.insert(stack.begin() + argument_index(wide.schema(), "out_dtype"), dtype);
+  wide.callBoxed(stack);
+}
+
 /// The last two operands are the ones multiplied.
-Describe product(const char* pattern, Kernel::Accumulate accumulate = nullptr) {
+Describe product(const char* pattern, Implementation::Accumulate accumulate = nullptr) {
   return [=](Builder& builder) {
     builder.pattern(pattern);
     Kernel& kernel = builder.kernel();
@@ -29,9 +40,15 @@ Describe product(const char* pattern, Kernel::Accumulate accumulate = nullptr) {
     const ir::Shape& sizes = builder.operand_geometry(left).sizes;
     kernel.flops = 2.0 * static_cast<double>(builder.result_geometry(0).numel()) *
                    static_cast<double>(sizes.at(sizes.size() - 1));
-    kernel.addend = left > 0 ? 0 : -1;
-    kernel.accumulate = accumulate;
-    kernel.takes_any_strides = true;
+    kernel.slicing.addend = left > 0 ? 0 : -1;
+    kernel.implementation.accumulate = accumulate;
+    kernel.implementation.takes_any_strides = true;
+    const Element& element = kernel.elements[0];
+    if (element.device.is_cuda() &&
+        (element.dtype == at::kHalf || element.dtype == at::kBFloat16) &&
+        wide_overload(builder.op())) {
+      kernel.implementation.call_wide = multiply_in;
+    }
     for (const int32_t operand : {left, left + 1}) {
       if (!suits_blas(builder.operand_geometry(operand))) {
         kernel.operands[operand].workspace = builder.operand_geometry(operand).bytes();
@@ -90,7 +107,7 @@ void size_convolution(Builder& builder, const ir::Geometry& output, int passes) 
   kernel.flops =
       2.0 * passes * static_cast<double>(positions.numel()) * static_cast<double>(filter);
 
-  const Element& element = kernel.operand_types[input].element;
+  const Element& element = kernel.call.operand_types[input].element;
   const int64_t patches = positions.numel() / positions.sizes[1] * filter * x.itemsize;
   int64_t workspace = x.bytes() + output.bytes();
   int64_t fixed = 2 * w.bytes();
@@ -122,7 +139,7 @@ void convolution(Builder& builder) {
     // Double backward swaps batch and channels, so the batch can be any of n, c and o.
     builder.pattern(builder.flag("transposed") ? "input:nc* weight:co* bias:o -> +no*"
                                                : "input:nc* weight:oc* bias:o -> +no*");
-    builder.kernel().addend = builder.has("bias") ? builder.operand("bias") : -1;
+    builder.kernel().slicing.addend = builder.has("bias") ? builder.operand("bias") : -1;
   }
   size_convolution(builder, builder.result_geometry(0), 1);
 }

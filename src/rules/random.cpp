@@ -182,7 +182,7 @@ void draw(Builder& builder) {
   builder.pointwise();
   builder.shape_only("self");
   Kernel& kernel = builder.kernel();
-  kernel.window_argument = builder.index("window");
+  kernel.slicing.window_argument = builder.index("window");
   const Element& element = kernel.elements[0];
   const auto distribution = static_cast<Distribution>(builder.integer("distribution"));
   int64_t workspace = distribution == Distribution::Uniform ? 1 : 0;  // In bytes an element.

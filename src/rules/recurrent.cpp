@@ -64,6 +64,7 @@ void lstm_backward(Builder& builder) {
   builder.pattern(
       "input:_b_ hx_:b_ cx_tmp:b_ output:_b_ hy_:b_ cy_:b_ grad_output:_b_ grad_hy:b_ grad_cy:b_ "
       "workspace:b_ -> _b_ +* +* +* +* b_ b_");
+  builder.kernel().slicing.can_widen = false;  // The workspace is laid out for the forward's dtype.
   size_lstm(builder, builder.operand_geometry(builder.operand("output")), 2);
 }
 
@@ -265,7 +266,7 @@ Network unroll(const Call& call, Tensors& masks) {
 }
 
 /// The stacked members of the states, or `absent` if they have none.
-Tensor stack_states(const std::vector<State>& states, Tensor State::* member,
+Tensor stack_states(const std::vector<State>& states, Tensor State::*member,
                     const Tensor& absent = {}) {
   Tensors tensors;
   std::ranges::transform(states, std::back_inserter(tensors), member);

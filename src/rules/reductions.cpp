@@ -30,6 +30,11 @@ Reduced reduce_dims(at::IntArrayRef sizes, const std::vector<int64_t>& dims, boo
   return reduced;
 }
 
+void reduce_in(const c10::OperatorHandle& op, Stack& stack, at::ScalarType dtype) {
+  stack[argument_index(op.schema(), "dtype")] = dtype;
+  op.callBoxed(stack);
+}
+
 /// `combiners` has one for each result, or else none can be split along the reduced dimensions.
 Describe reduction(std::vector<Combiner> combiners = {}) {
   return [combiners = std::move(combiners)](Builder& builder) {
@@ -37,7 +42,7 @@ Describe reduction(std::vector<Combiner> combiners = {}) {
     const Reduced reduced =
         reduce_dims(self.sizes, builder.dims("dim", self.rank()), builder.flag("keepdim"));
     Kernel& kernel = builder.kernel();
-    kernel.takes_any_strides = true;
+    kernel.implementation.takes_any_strides = true;
     builder.label_operand(0, labels_except(self.rank()));
     for (int32_t result = 0; result < std::ssize(kernel.results); ++result) {
       // Some operators read an empty "dim" as no dimensions. Those calls get no rule.
@@ -47,7 +52,14 @@ Describe reduction(std::vector<Combiner> combiners = {}) {
       }
     }
     if (builder.index("dtype") >= 0) {
-      builder.copies_to_dtype(kernel.elements[0].dtype);
+      const at::ScalarType dtype = kernel.elements[0].dtype;
+      const at::ScalarType wide = partial_dtype(dtype);
+      builder.copies_to_dtype(dtype);
+      kernel.implementation.call_wide = reduce_in;
+      if (wide != dtype && kernel.elements[0].device.is_cpu()) {
+        kernel.operands[0].partial_workspace =
+            self.numel() * static_cast<int64_t>(c10::elementSize(wide));
+      }
     }
   };
 }
@@ -58,7 +70,7 @@ void moments(Builder& builder) {
   labels.insert(labels.begin(), Builder::kWhole);
   builder.label_operand(0, labels_except(self.rank()));
   builder.label_result(0, labels, Combiner::Moments);
-  const auto dtype = at::toOpMathType(builder.kernel().operand_types[0].element.dtype);
+  const auto dtype = at::toOpMathType(builder.kernel().call.operand_types[0].element.dtype);
   builder.kernel().operands[0].workspace =
       self.numel() * static_cast<int64_t>(c10::elementSize(dtype));
   builder.kernel().results[0].workspace = 2 * builder.result_geometry(0).bytes();

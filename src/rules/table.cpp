@@ -23,6 +23,16 @@ void Table::lower(Names names, const Lowering& lowering) {
   }
 }
 
+void Table::extend(Names names, const Describe& more) {
+  for (const char* name : names) {
+    Describe& describe = entries_.at(name).describe;
+    describe = [first = std::move(describe), more](Builder& builder) {
+      first(builder);
+      more(builder);
+    };
+  }
+}
+
 void Table::finish() {
   for (auto& [name, entry] : entries_) {
     entry.name = name;

@@ -34,6 +34,8 @@ using Lowering = std::function<Returns(const Call&, Tracer&)>;
 using FixReturns = std::function<void(const Call&, at::Device device, Stack& returns)>;
 /// Takes a call on meta tensors, and returns meta tensors.
 using MetaKernel = std::function<Stack(const Call&)>;
+/// Takes a call on the CPU, whose tensors may have no data.
+using Heap = std::function<HeapUse(const Call&)>;
 
 struct Entry {
   Describe describe;
@@ -41,6 +43,7 @@ struct Entry {
   /// Stands in where PyTorch has none.
   MetaKernel meta;
   FixReturns fix_returns;
+  Heap heap;
   /// Arguments that the operator writes although its schema does not say so.
   std::vector<std::string> hidden_writes;
   /// No Scalar argument has a say in the shapes or the rule.
@@ -63,6 +66,8 @@ class Table {
   /// A pattern, for a kernel that wants contiguous operands.
   void rule(Names names, const char* pattern);
   void lower(Names names, const Lowering& lowering);
+  /// Has `more` run after the rules that these operators have.
+  void extend(Names names, const Describe& more);
   Entry& operator[](const std::string& name) { return entries_[name]; }
 
   /// Names the entries, and has their lowerings counted.
@@ -114,7 +119,10 @@ void add_recurrent(Table& table);
 void add_norms(Table& table);
 void add_losses(Table& table);
 void add_random(Table& table);
-/// Adds to the entries of the others.
+// These add to the entries of the others.
 void add_direct(Table& table);
+void add_checks(Table& table);
+void add_heap(Table& table);
+void add_strides(Table& table);
 
 }  // namespace wholebatch::rules

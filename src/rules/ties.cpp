@@ -35,7 +35,7 @@ void mark_ties(const Call& call, Kernel& kernel) {
   const auto is_real = [](const TensorType& type) {
     return at::isFloatingType(type.element.dtype);
   };
-  if (selects_or_compares(call, name, std::ranges::count_if(kernel.operand_types, is_real))) {
+  if (selects_or_compares(call, name, std::ranges::count_if(kernel.call.operand_types, is_real))) {
     for (size_t result = 0; result < kernel.results.size(); ++result) {
       kernel.results[result].has_ties = kernel.elements[result].dtype != at::kLong;  // Indices.
     }

@@ -252,9 +252,10 @@ class Executor final : private Wholes {
     let_go(step);  // See Note [Reuse].
 
     const bool reduces = step.action == Action::Reduce;
-    if (reduces && kernel.accumulate != nullptr) {
+    call.is_partial = reduces;
+    if (reduces && kernel.accumulates) {
       if (const at::Tensor total = total_of(op.first_result).view(type(op.first_result));
-          total.defined()) {
+          can_accumulate(call, total)) {
         invoke_accumulating(std::move(call), total);
         return;
       }

@@ -3,6 +3,9 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -201,6 +204,38 @@ class HostMemory final : public Memory {
 };
 
 }  // namespace
+
+HeapCharge::HeapCharge(int64_t bytes) {
+  if (bytes == 0) {
+    return;
+  }
+  const ThreadState& thread = this_thread();
+  if (!thread.ledger || thread.ledger->closed) {
+    return;
+  }
+  Ledger& ledger = *thread.ledger;
+  const int64_t needed = ledger.used + bytes;
+  if (thread.enforcing > 0 && needed > ledger.limit) {
+    throw Overrun(needed);
+  }
+  bytes_ = bytes;
+  ledger.used += bytes;
+  ledger.peak = std::max<int64_t>(ledger.peak, needed);
+  Pool::get().release(std::max<int64_t>(ledger.limit - needed, 0));
+}
+
+HeapCharge::~HeapCharge() {
+  if (bytes_ == 0) {
+    return;
+  }
+  this_thread().ledger->used -= bytes_;
+#ifdef __GLIBC__
+  // malloc keeps much of what is freed, and the pool is about to use that room again.
+  if (bytes_ > kSlack / 2) {
+    malloc_trim(0);
+  }
+#endif
+}
 
 std::unique_ptr<Memory> host_memory() { return std::make_unique<HostMemory>(); }
 

@@ -23,12 +23,16 @@ struct Invocation {
   Tensors operands;
   /// The geometry that each result must have.
   c10::SmallVector<const ir::Geometry*, 4> geometries;
+  /// A partial result of it is wanted, and may then be wider than recorded.
+  bool is_partial = false;
 };
 
 /// The results, each dense and exactly as recorded. Views of them rely on that.
 Tensors invoke(Invocation call);
 
-/// Adds the kernel's one result to `total`, by `kernel.accumulate`.
+/// Whether the kernel can add its one result to `total` without making it first.
+bool can_accumulate(const Invocation& call, const at::Tensor& total);
+/// Does so.
 void invoke_accumulating(Invocation call, const at::Tensor& total);
 
 }  // namespace wholebatch::run

@@ -64,6 +64,19 @@ class Enforcement {
   Memory& memory_;
 };
 
+/// Counts what a kernel takes from malloc as the calling thread's host memory, while this lives.
+class HeapCharge {
+ public:
+  /// Throws Overrun where an allocation of this size would.
+  explicit HeapCharge(int64_t bytes);
+  HeapCharge(const HeapCharge&) = delete;
+  HeapCharge& operator=(const HeapCharge&) = delete;
+  ~HeapCharge();
+
+ private:
+  int64_t bytes_ = 0;
+};
+
 /// The CPU tensors that the calling thread allocates, which come from a pool while this lives.
 std::unique_ptr<Memory> host_memory();
 /// Returns the pool's idle memory to the operating system.

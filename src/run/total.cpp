@@ -4,6 +4,7 @@
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/minimum.h>
 
+#include "aten/kernel.h"
 #include "kernels/ops.h"
 
 namespace wholebatch::run {
@@ -37,10 +38,8 @@ void combine(at::Tensor total, const at::Tensor& term, Combiner combiner) {
 }
 
 TensorType Total::accumulator_type(TensorType type, Combiner combiner) {
-  if (combiner == Combiner::Sum && c10::isReducedFloatingType(type.element.dtype)) {
-    type.element.dtype = at::kFloat;
-    type.geometry.itemsize = sizeof(float);
-  }
+  type.element.dtype = total_dtype(type.element.dtype, combiner);
+  type.geometry.itemsize = static_cast<int64_t>(c10::elementSize(type.element.dtype));
   return type;
 }
 
@@ -61,8 +60,7 @@ void Total::add(at::Tensor term, const TensorType& like, Combiner combiner) {
 }
 
 at::Tensor Total::view(const TensorType& like) const {
-  const bool usable = accumulator_.defined() && element_of(accumulator_) == like.element;
-  return usable ? shaped(like.geometry) : at::Tensor();
+  return accumulator_.defined() ? shaped(like.geometry) : at::Tensor();
 }
 
 at::Tensor Total::finish(const TensorType& type) && {

@@ -16,7 +16,7 @@ class Total {
   /// `term` has the type `like`, or at least its sizes. It is taken over if nothing else holds it.
   void add(at::Tensor term, const TensorType& like, ir::Combiner combiner);
 
-  /// The sum so far in the type `like`, for a kernel to add to. Undefined if it cannot be had so.
+  /// The sum so far in the shape of `like`, for a kernel to add to. Undefined if there is none yet.
   at::Tensor view(const TensorType& like) const;
 
   at::Tensor finish(const TensorType& type) &&;
@@ -30,7 +30,7 @@ class Total {
  private:
   at::Tensor shaped(const ir::Geometry& like) const;
 
-  /// Sums of half-precision terms are held in float32.
+  /// See Note [Wide partials].
   at::Tensor accumulator_;
 };
 
