@@ -13,6 +13,7 @@
 
 #include <exception>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,8 @@ struct Batched {
   int64_t dim = 0;
   std::string name = "a tensor";
 };
+
+struct BlockParts;
 
 /// Not thread-safe: the front end serialises the calls of autograd's threads.
 class Block {
@@ -62,11 +65,16 @@ class Block {
   /// The same for code that keeps its pointer, as NumPy does. Later writes are then made at once.
   void expose(const at::Tensor& tensor, const std::string& cause);
   /// Gives data to the pending tensors that owe nothing to the batch, as a forked process needs.
+  /// Those that do not fit stay pending.
   void settle_constants();
 
   /// Call before `.grad` or `.data` is assigned, so that `abort` can undo it.
   void remember_grad(const at::Tensor& tensor);
   void remember_data(const at::Tensor& tensor);
+
+  /// The first BudgetError that any call has thrown. The step has then skipped some of its work, so
+  /// `commit` and `rehearse` throw it again.
+  std::optional<BudgetError> refusal() const;
 
   /// Computes what is still referenced and applies the pending writes. If it throws, call `abort`.
   void commit();
@@ -79,10 +87,9 @@ class Block {
   const Report& report() const;
 
  private:
-  struct Parts;
-  Parts& open() const;
+  BlockParts& open() const;
 
-  std::unique_ptr<Parts> parts_;
+  std::unique_ptr<BlockParts> parts_;
   Report report_;
 };
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import torch
 
 from . import _journal, _trees, _wrappers
-from ._errors import BudgetError
 from ._extension import _C
 from ._groups import announcing, checked_group
 from ._limits import Memory, checked_memory, checked_micro_batch
@@ -97,8 +96,7 @@ def _spans_processes() -> bool:
 
 def _before_fork() -> None:
     if _thread.session is not None:
-        with contextlib.suppress(BudgetError):  # A worker that needs one of them will say so.
-            _thread.session.engine.settle_constants()
+        _thread.session.engine.settle_constants()
 
 
 def _after_fork_in_child() -> None:

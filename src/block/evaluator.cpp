@@ -352,6 +352,7 @@ std::vector<at::Tensor> Evaluator::run(Evaluation& evaluation, const std::string
   while (true) {
     std::optional<int64_t> needed = Overruns::get().find(evaluation.plan, room);
     std::exception_ptr out_of_memory;
+    const run::OverrunWatch watch;
     try {
       if (!needed) {
         std::vector<at::Tensor> data = execute(evaluation, bindings);
@@ -363,8 +364,8 @@ std::vector<at::Tensor> Evaluator::run(Evaluation& evaluation, const std::string
       Overruns::get().add(evaluation.plan, room, *needed);
     } catch (const c10::OutOfMemoryError&) {
       out_of_memory = std::current_exception();
-    } catch (const std::exception& error) {
-      if (!run::Overrun::is_behind(error)) {
+    } catch (const std::exception&) {
+      if (!watch.needed()) {
         throw;
       }
       needed = room;

@@ -6,27 +6,49 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <stdexcept>
-#include <string_view>
+#include <utility>
 
 namespace wholebatch::run {
+
+/// Tells whether an exception was caused by an Overrun on this thread. One that passes through a
+/// kernel in Python or TorchScript comes back as another type. Only the innermost watch sees it.
+class OverrunWatch {
+ public:
+  OverrunWatch() : outer_(std::exchange(innermost_, this)) {}
+  OverrunWatch(const OverrunWatch&) = delete;
+  OverrunWatch& operator=(const OverrunWatch&) = delete;
+  ~OverrunWatch() { innermost_ = outer_; }
+
+  /// What the latest overrun needed, if there was one.
+  std::optional<int64_t> needed() const { return needed_; }
+
+  static void note(int64_t needed) {
+    if (innermost_ != nullptr) {
+      innermost_->needed_ = needed;
+    }
+  }
+
+ private:
+  static inline thread_local OverrunWatch* innermost_ = nullptr;
+
+  OverrunWatch* outer_;
+  mutable std::optional<int64_t> needed_;
+};
 
 /// An allocation was refused, or found afterwards, because it goes over the limit.
 class Overrun : public std::runtime_error {
  public:
-  explicit Overrun(int64_t needed) : std::runtime_error(kMessage), needed_(needed) {}
-
-  /// An overrun inside a kernel that is written in Python comes back as its message alone.
-  static bool is_behind(const std::exception& error) {
-    return std::string_view(error.what()).find(kMessage) != std::string_view::npos;
+  explicit Overrun(int64_t needed)
+      : std::runtime_error("wholebatch: over the budget"), needed_(needed) {
+    OverrunWatch::note(needed);
   }
 
   /// What would have been in use.
   int64_t needed() const { return needed_; }
 
  private:
-  static constexpr const char* kMessage = "wholebatch: over the budget";
-
   int64_t needed_;
 };
 

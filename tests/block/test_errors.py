@@ -105,16 +105,6 @@ def test_a_tensor_too_large_to_make_names_its_line(model, x):
         torch.randn(1 << 20, device=x.device).tolist()
 
 
-def test_a_budget_error_can_be_caught_inside_the_block(device):
-    x = torch.ones(4000, 1, device=device)
-    with wb.budget("1MiB"):
-        wide = wb.split(x).expand(-1, 500) * 2
-        with pytest.raises(wb.BudgetError):
-            wide.tolist()
-        total = wide.sum()
-    assert total == 4_000_000
-
-
 def test_a_budget_above_the_free_memory_warns(model, x):
     with pytest.warns(UserWarning, match="more than the .* free"), wb.budget("1000TiB"):
         step(model, x)

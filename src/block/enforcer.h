@@ -1,0 +1,44 @@
+#pragma once
+
+// Holds the calls of a block to its budget.
+
+#include <c10/util/FunctionRef.h>
+
+#include <optional>
+#include <string>
+
+#include "block/account.h"
+#include "record/storages.h"
+
+namespace wholebatch {
+
+class Enforcer {
+ public:
+  Enforcer(Account& account, const record::Trace& trace, const record::Storages& storages,
+           Frontend& frontend)
+      : account_(account), trace_(trace), storages_(storages), frontend_(frontend) {}
+
+  /// Runs `body` under the budget. If that is not enough, throws a BudgetError that blames `what`.
+  void run(const std::string& what, c10::function_ref<void()> body);
+
+  /// The first BudgetError that `run` threw. The user's code may have caught it.
+  const std::optional<BudgetError>& refusal() const { return refusal_; }
+  /// For a refusal of work that the step did not ask for.
+  void forget_refusal() { refusal_.reset(); }
+
+  /// The most host memory that the recorded step has taken.
+  int64_t graph_bytes() const { return graph_bytes_; }
+
+ private:
+  void charge_graph();
+  [[noreturn]] void refuse(const BudgetError& error);
+
+  Account& account_;
+  const record::Trace& trace_;
+  const record::Storages& storages_;
+  Frontend& frontend_;
+  std::optional<BudgetError> refusal_;
+  int64_t graph_bytes_ = 0;
+};
+
+}  // namespace wholebatch

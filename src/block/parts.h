@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+
+#include "block/enforcer.h"
+#include "block/global_batch.h"
+#include "block/reads.h"
+
+namespace wholebatch {
+
+/// All that an open block consists of. Each part uses only those above it.
+struct BlockParts {
+  BlockParts(Options chosen, Frontend& host);
+
+  Options options;
+  Frontend& frontend;
+  Account account{options.memory};
+  record::Trace trace{frontend};
+  record::Storages storages{trace};
+  record::Journal journal;
+  /// Null without `batch_across`, as `batches` is.
+  std::unique_ptr<Peers> peers =
+      options.batch_across != nullptr
+          ? std::make_unique<Peers>(*options.batch_across, trace, frontend)
+          : nullptr;
+  Enforcer enforcer{account, trace, storages, frontend};
+  Keeper keeper{options, trace, storages, journal, account};
+  Reporter reporter{options, trace, account, frontend};
+  Evaluator evaluator{options, trace, storages, account, reporter, frontend};
+  Reads reads{trace, storages, account, reporter, evaluator, keeper, peers.get()};
+  record::Recorder recorder{trace, storages, journal, reads, frontend, options.random};
+  std::unique_ptr<GlobalBatches> batches;
+};
+
+inline BlockParts::BlockParts(Options chosen, Frontend& host)
+    : options(std::move(chosen)), frontend(host) {
+  if (peers) {
+    batches = std::make_unique<GlobalBatches>(*peers, trace, storages, recorder);
+    evaluator.set_peers(peers.get());
+    account.set_owner(dist::rank_name(peers->meetings().rank()));
+  }
+}
+
+}  // namespace wholebatch

@@ -1,0 +1,46 @@
+#pragma once
+
+// Reads in mid-step: what the recorder asks of the evaluator before the block ends.
+
+#include <c10/util/FunctionRef.h>
+
+#include "block/evaluator.h"
+#include "block/keeper.h"
+#include "record/recorder.h"
+
+namespace wholebatch {
+
+class Reads final : public record::Runner {
+ public:
+  /// `peers` is null without `batch_across`.
+  Reads(const record::Trace& trace, record::Storages& storages, Account& account,
+        Reporter& reporter, Evaluator& evaluator, const Keeper& keeper, Peers* peers)
+      : trace_(trace),
+        storages_(storages),
+        account_(account),
+        reporter_(reporter),
+        evaluator_(evaluator),
+        keeper_(keeper),
+        peers_(peers) {}
+
+  std::vector<at::Tensor> read(std::span<const ir::ValueId> values,
+                               const std::string& cause) override;
+  void use_device(at::Device device) override { account_.use_device(device); }
+  void ran_whole(const record::Site& site) override { reporter_.note_whole_op(site); }
+  void drew_by_counter() override { reporter_.note_counter_draw(); }
+  void drew_at_once(std::span<const at::Tensor> results) override;
+
+  /// Runs `settle`, which gives the tensor its data and so takes its values out of the graph.
+  void handing_out(const at::Tensor& tensor, c10::function_ref<void()> settle);
+
+ private:
+  const record::Trace& trace_;
+  record::Storages& storages_;
+  Account& account_;
+  Reporter& reporter_;
+  Evaluator& evaluator_;
+  const Keeper& keeper_;
+  Peers* peers_;
+};
+
+}  // namespace wholebatch
