@@ -33,6 +33,19 @@ depends on data, such as `masked_select`, `nonzero` and `unique`. `ctc_loss` spl
 are padded and its lengths are tensors. Of a batch-by-batch matrix, the copy `diag()` splits and the
 view `diagonal()` does not.
 
+## Checks of data
+
+A result that nothing uses is not computed, and so its operands are not checked. If the result or
+its gradient is used, the block raises where plain PyTorch does: for a label or an index out of
+range, say, or a probability above 1. The error comes when the work is done, which is at a read or
+at the end of the block.
+
+## Half precision
+
+Partial results of float16 and bfloat16 are made and summed in float32, and only their total is
+rounded. Running products and log-sum-exps are held in float64. Your own operators make their partial
+sums in their own dtype.
+
 ## How they are checked
 
 `make check-rules` runs PyTorch's OpInfo samples, and others where those have none, in float64. One

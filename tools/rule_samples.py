@@ -365,8 +365,19 @@ def gpu_recurrent() -> Samples:
         yield str(op), case(fused, op, real(5, 2), state, weights, reference=unfused)
 
 
+def assertions() -> Samples:
+    """Calls whose gradients take no kernel that would check the indices."""
+    x, index, source = real(5, 3), integers(3, 5, 2), real(5, 2).detach()
+    yield "index_add", case(torch.index_add, x, 1, index[0], source)
+    yield "scatter_add", case(torch.scatter_add, x, 1, index, source)
+    yield "scatter_reduce", case(torch.scatter_reduce, x, 1, index, source, "sum")
+    yield "put", case(torch.put, x, index, source, accumulate=True)
+    yield "masked_scatter", case(torch.masked_scatter, x, x > 1, real(15).detach())
+    yield "embedding", Case(F.embedding, (index, x), {"sparse": True}, highest_order=1)
+
+
 def cases() -> Samples:
-    for family in (factories, shifts, indexing, blocks, losses, layers, draws):
+    for family in (factories, shifts, indexing, blocks, losses, layers, draws, assertions):
         yield from family()
     library = gpu_stand_ins.install()
     for family in (gpu_layers, attention, gpu_recurrent):

@@ -80,7 +80,9 @@ int64_t HeapUse::bytes(int64_t numel) const {
   if (lane_bytes == 0 || numel == 0) {
     return shared_bytes;
   }
-  return shared_bytes + lane_bytes * std::min<int64_t>(numel / lane_size, at::get_num_threads());
+  const double lanes = std::min<double>(static_cast<double>(numel) / static_cast<double>(lane_size),
+                                        at::get_num_threads());
+  return shared_bytes + static_cast<int64_t>(lanes * static_cast<double>(lane_bytes));
 }
 
 void Kernel::add_result(TensorType type) {

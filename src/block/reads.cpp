@@ -17,6 +17,11 @@ std::vector<at::Tensor> Reads::read(std::span<const ir::ValueId> values, const s
   return data;
 }
 
+void Reads::with_heap(int64_t bytes, const std::function<void()>& kernel) {
+  const run::HeapCharge charge(bytes);
+  kernel();
+}
+
 void Reads::drew_at_once(std::span<const at::Tensor> results) {
   if (peers_ != nullptr) {
     peers_->meetings().announcing([&] { peers_->share_draw(results); });

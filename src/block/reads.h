@@ -28,6 +28,7 @@ class Reads final : public record::Runner {
   void use_device(at::Device device) override { account_.use_device(device); }
   void ran_whole(const record::Site& site) override { reporter_.note_whole_op(site); }
   void drew_by_counter() override { reporter_.note_counter_draw(); }
+  void with_heap(int64_t bytes, const std::function<void()>& kernel) override;
   void drew_at_once(std::span<const at::Tensor> results) override;
 
   /// Runs `settle`, which gives the tensor its data and so takes its values out of the graph.

@@ -52,6 +52,64 @@ void channel_moments(const at::Tensor& self, double* out) {
   });
 }
 
+/// Adds the deviations of a row's elements from their `shifts`, and the squares of those.
+template <class T>
+WHOLEBATCH_VECTORISED void add_row_deviations(const T* row, int64_t count, const double* shifts,
+                                              double* sums, double* squares) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    const double deviation = static_cast<double>(row[i]) - shifts[i];
+    sums[i] += deviation;
+    squares[i] += deviation * deviation;
+  }
+}
+
+/// As `channel_moments`, for the columns of a contiguous matrix.
+template <class T>
+void column_moments(const T* data, int64_t rows, int64_t columns, double* out) {
+  constexpr int64_t kFewestColumns = 64;  // Threads should not share cache lines.
+  const auto count = static_cast<double>(rows);
+  const int64_t grain = std::max(kGrain / rows, kFewestColumns);
+  at::parallel_for(0, columns, grain, [&](int64_t begin, int64_t end) {
+    const int64_t width = end - begin;
+    double* sums = out + begin;  // The counts take their place at the end.
+    double* means = sums + columns;
+    double* squares = means + columns;
+    std::copy_n(data + begin, width, means);
+    for (int pass = 0; pass < (std::is_same_v<T, double> ? 2 : 1); ++pass) {
+      std::fill_n(sums, width, 0);
+      std::fill_n(squares, width, 0);
+      for (int64_t row = 0; row < rows; ++row) {
+        add_row_deviations(data + row * columns + begin, width, means, sums, squares);
+      }
+      for (int64_t i = 0; i < width; ++i) {
+        means[i] += sums[i] / count;
+        squares[i] = std::max(squares[i] - sums[i] * sums[i] / count, 0.0);
+      }
+    }
+    std::fill_n(sums, width, count);
+  });
+}
+
+/// Whether memory holds a matrix with a row for each sample, as it does in channels-last.
+bool has_samples_as_rows(const at::Tensor& self, at::IntArrayRef dims) {
+  if (!self.is_cpu() || self.numel() == 0 || !self.is_non_overlapping_and_dense() ||
+      (self.scalar_type() != at::kFloat && self.scalar_type() != at::kDouble)) {
+    return false;
+  }
+  int64_t columns = 1;
+  for (int64_t dim = self.dim() - 1; dim >= 0; --dim) {
+    if (std::ranges::find(dims, dim) == dims.end() && self.size(dim) > 1) {
+      if (self.stride(dim) != columns) {
+        return false;
+      }
+      columns *= self.size(dim);
+    }
+  }
+  constexpr int64_t kVector = 4;
+  return columns >= kVector;
+}
+
 at::Tensor moments_kernel(const at::Tensor& self, at::IntArrayRef dims) {
   std::vector<int64_t> sizes{3};
   int64_t count = 1;
@@ -72,10 +130,17 @@ at::Tensor moments_kernel(const at::Tensor& self, at::IntArrayRef dims) {
     });
     return out;
   }
+  if (has_samples_as_rows(self, dims)) {
+    AT_DISPATCH_FLOATING_TYPES(self.scalar_type(), "moments", [&] {
+      column_moments(self.const_data_ptr<scalar_t>(), count, self.numel() / count,
+                     out.mutable_data_ptr<double>());
+    });
+    return out;
+  }
   // Two passes. The second also finds what rounding took from the first one's mean.
-  const at::ScalarType dtype = at::toOpMathType(self.scalar_type());
-  const at::Tensor rough = self.mean(dims, /*keepdim=*/true, dtype);
-  const at::Tensor deviations = self - rough;
+  const at::Tensor deviations = self.to(moments_dtype(self), /*non_blocking=*/false, /*copy=*/true);
+  const at::Tensor rough = deviations.mean(dims, /*keepdim=*/true);
+  deviations.sub_(rough);
   const at::Tensor rest = deviations.sum(dims).to(at::kDouble) / count;
   out[0].fill_(count);
   out[1].copy_(rest + rough.view(rest.sizes()));
@@ -88,6 +153,11 @@ at::Tensor moments_kernel(const at::Tensor& self, at::IntArrayRef dims) {
 at::Tensor moments(const at::Tensor& self, at::IntArrayRef dims) {
   static const auto op = find_op("wholebatch::moments", moments_kernel);
   return op.call(self, dims);
+}
+
+at::ScalarType moments_dtype(const at::Tensor& self) {
+  return self.is_cpu() && self.scalar_type() == at::kFloat ? at::kDouble
+                                                           : at::toOpMathType(self.scalar_type());
 }
 
 void merge_moments(const at::Tensor& total, const at::Tensor& part) {

@@ -29,6 +29,14 @@ std::vector<at::Tensor> dense_parts(const at::Tensor& tensor) {
                                            : std::vector<at::Tensor>();
 }
 
+int64_t heap_bytes(const rules::Call& call, const OperatorInfo& info) {
+  if (!info.entry->heap || !call["0"].isTensor()) {
+    return 0;
+  }
+  const at::Tensor first = call.tensor("0");
+  return is_strided(first) && first.is_cpu() ? info.entry->heap(call).bytes(first.numel()) : 0;
+}
+
 }  // namespace
 
 ir::Layout Recorder::Lineage::batch_in(const at::Tensor& result, bool is_dynamic) const {
@@ -77,7 +85,7 @@ Stack Recorder::real_arguments(const Pending& pending) {
   Stack stack = pending.stack;
   if (!values.empty()) {
     unshare_lists(stack);
-    for (size_t i = 0; at::Tensor& data : runner_.read(values, pending.info.name)) {
+    for (size_t i = 0; at::Tensor & data : runner_.read(values, pending.info.name)) {
       set_tensor_at(stack, waiting[i++], std::move(data));
     }
   }
@@ -109,7 +117,7 @@ void Recorder::run_at_once(Pending& pending) {
       protect_target(results.emplace_back(pending.operand(position)), info.role == Role::Out);
     }
   }
-  pending.op.callBoxed(stack);
+  runner_.with_heap(heap_bytes({pending.op, stack}, info), [&] { pending.op.callBoxed(stack); });
 
   for (const Position position : tensor_positions(stack)) {
     const at::Tensor& result = results.emplace_back(tensor_at(stack, position));

@@ -198,7 +198,7 @@ std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const Operat
     info.entry->describe(builder);
     builder.finish();
   }
-  if (info.entry->heap && device.is_cpu()) {
+  if (info.entry->heap && device.is_cpu() && !kernel->operands.empty()) {
     allow_for_heap(*kernel, info.entry->heap(call));
   }
   fix_default_dtype(*kernel, call);

@@ -23,6 +23,8 @@ class Runner {
                                        const std::string& cause) = 0;
   /// Called before a device is used. Throws if it cannot be.
   virtual void use_device(at::Device device) = 0;
+  /// Runs a kernel that takes `bytes` from malloc. Throws if the budget has no room for those.
+  virtual void with_heap(int64_t bytes, const std::function<void()>& kernel) = 0;
   /// An operator took a split tensor whole, at once.
   virtual void ran_whole(const Site& site) = 0;
   virtual void drew_by_counter() = 0;

@@ -2,7 +2,6 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Generator.h>
-#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/leaky_relu.h>
@@ -19,6 +18,7 @@ namespace {
 
 using at::Tensor;
 using ops::Distribution;
+using Limits = std::numeric_limits<double>;
 
 std::optional<at::Generator> generator_of(const Call& call) {
   return call.has("generator") ? std::optional(call["generator"].toGenerator()) : std::nullopt;
@@ -110,7 +110,8 @@ Returns lower_bernoulli(const Call& call, Tracer& tracer) {
   if (!p.is_floating_point() || !(tracer.draws_by_counter(self) || tracer.draws_by_counter(p))) {
     return std::nullopt;
   }
-  const Tensor hits = uniform_like(call, p.expand(self.sizes())).lt(p);
+  const Tensor valid = ops::in_range(p, 0, 1, "bernoulli expects all elements of p in [0, 1]");
+  const Tensor hits = uniform_like(call, p.expand(self.sizes())).lt(valid);
   return Stack{call.op().schema().is_mutable() ? self.copy_(hits) : hits.to(self.scalar_type())};
 }
 
@@ -131,7 +132,10 @@ Returns lower_normal(const Call& call, Tracer& tracer) {
                                                              : (mean.defined() ? mean : deviation);
   const Tensor noise =
       at::empty_like(shape, at::MemoryFormat::Contiguous).normal_(0, 1, generator_of(call));
-  const Tensor scaled = deviation.defined() ? noise * deviation : noise * call.number("std");
+  const Tensor scaled = deviation.defined()
+                            ? noise * ops::in_range(deviation, 0, Limits::infinity(),
+                                                    "normal expects all elements of std >= 0.0")
+                            : noise * call.number("std");
   return Stack{mean.defined() ? scaled + mean : scaled + call.number("mean")};
 }
 
@@ -170,12 +174,13 @@ Returns lower_multinomial(const Call& call, Tracer& tracer) {
       (count > 1 && call.flag("replacement")) || !tracer.draws_by_counter(self)) {
     return std::nullopt;
   }
-  const Tensor largest = self.amax(1);
-  at::_assert_async((self.amin(1).ge(0) & largest.gt(0) & largest.isfinite()).all(),
-                    "multinomial: each row of probabilities must be finite, with none below 0 and "
-                    "one above");
+  constexpr std::string_view kMessage =
+      "multinomial: each row of probabilities must be finite, with none below 0 and one above";
+  const Tensor weights = ops::in_range(self, 0, Limits::max(), kMessage);
+  const Tensor largest = ops::in_range(weights.amax(1, /*keepdim=*/true), Limits::denorm_min(),
+                                       Limits::max(), kMessage);
   const Tensor waits = uniform_like(call, self).log().neg();
-  return Stack{std::get<1>((self / waits).topk(count))};
+  return Stack{std::get<1>((weights / waits / largest).topk(count))};
 }
 
 void draw(Builder& builder) {

@@ -64,3 +64,71 @@ def test_256_micro_batches_are_within_twice_the_error_of_the_unsplit_step(build,
     split = results(model, x, y, *types, micro_batch=2, strict=True)
     for name, wanted in exact.items():
         assert (split[name] - wanted).norm() <= 2 * (unsplit[name] - wanted).norm(), name
+
+
+def embedding_gradient(x):
+    table = x.new_zeros(3, 1, requires_grad=True)
+    return torch.autograd.grad(F.embedding(torch.zeros_like(x).long(), table), table, x[:, None])[0]
+
+
+def bias_gradient(layer, *shape):
+    def step(x):
+        module = copy.deepcopy(layer).to(x)
+        output = module(x.view(-1, 1, *[1] * len(shape)).expand(-1, 1, *shape).contiguous())
+        grad = x.view(-1, *[1] * (output.dim() - 1)).expand_as(output)
+        return torch.autograd.grad(output, module.bias, grad)[0]
+
+    return step
+
+
+SUMS = {
+    "sum": lambda x: x.sum(),
+    "nansum": lambda x: x.nansum(),
+    "dot": lambda x: x @ torch.ones_like(x),
+    "mm": lambda x: x[None] @ torch.ones_like(x)[:, None],
+    "addmm": lambda x: torch.addmm(x.new_ones(1, 1), x[None], torch.ones_like(x)[:, None]),
+    "index_add": lambda x: x.new_ones(2).index_add_(0, torch.zeros_like(x).long(), x),
+    "embedding": embedding_gradient,
+    "linear": bias_gradient(nn.Linear(1, 2), 1),
+    "convolution": bias_gradient(nn.Conv1d(1, 2, 1), 1),
+    "layer_norm": bias_gradient(nn.LayerNorm(2), 2),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", SUMS)
+def test_partial_sums_neither_overflow_nor_round(name, dtype, device):
+    # Each half sums to more than float16 holds, and to more digits than bfloat16 has.
+    x = torch.tensor([1024.0] * 99 + [3] + [-1024] * 99 + [2], device=device)
+    with wb.budget(micro_batch=100, strict=True):
+        total = SUMS[name](wb.split(x.to(dtype)))
+    assert total.dtype == dtype
+    assert torch.equal(total.double(), SUMS[name](x.double()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_log_sum_exp_keeps_growing(dtype, device):
+    x = (torch.randn(4096, device=device) + 20).to(dtype)
+    with wb.budget(micro_batch=2, strict=True):
+        total = wb.split(x).logsumexp(0)
+    expected = x.double().logsumexp(0).to(dtype)
+    torch.testing.assert_close(total, expected, rtol=torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_running_product_does_not_overflow(dtype, device):
+    x = torch.tensor([2.0] * 200 + [0.5] * 199, dtype=dtype, device=device)
+    with wb.budget(micro_batch=20, strict=True):
+        product = wb.split(x).prod()
+    assert product.item() == 2
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e18, 1e37])
+@pytest.mark.parametrize(
+    ("shape", "dims"), [((512,), 0), ((512, 2), 0), ((512, 9), 0), ((512, 3, 8), (0, 2))]
+)
+def test_the_spread_of_extreme_values_is_found(shape, dims, scale):
+    x = (torch.randn(shape) + 3) * scale
+    with wb.budget(micro_batch=100, strict=True):
+        found = torch.std_mean(wb.split(x), dims)
+    torch.testing.assert_close(found, torch.std_mean(x, dims), rtol=1e-6, atol=0)
