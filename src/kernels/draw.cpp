@@ -31,19 +31,26 @@ constexpr uint64_t kSecondMultiplier = 0x94d049bb133111eb;
 /// Four int64 temporaries of a part then take four bytes for each element of the whole.
 constexpr int64_t kPortableParts = 8;
 
-/// The output's elements are runs of `length`, which start at `first` and lie `stride` apart in
-/// the full tensor.
+/// A piece's elements are runs of `length`, which start at `first` and lie `stride` apart in the
+/// tensor that it was cut from.
 struct Runs {
   int64_t first;
   int64_t length;
   int64_t stride;
 };
 
-Runs runs_of(const at::Tensor& tensor, at::IntArrayRef window) {
-  const Runs runs =
-      window.size() == 3 ? Runs{window[0], window[1], window[2]} : Runs{0, tensor.numel(), 0};
-  TORCH_CHECK(runs.length > 0 && tensor.numel() % runs.length == 0, "wholebatch: bad window");
-  return runs;
+/// The cuts that lead from a piece out to the full tensor, from the innermost.
+using Levels = c10::SmallVector<Runs, 3>;
+
+Levels levels_of(const at::Tensor& tensor, at::IntArrayRef window) {
+  TORCH_CHECK(window.size() % 3 == 0, "wholebatch: bad window");
+  Levels levels;
+  for (size_t end = window.size(); end > 0; end -= 3) {
+    levels.push_back({window[end - 3], window[end - 2], window[end - 1]});
+    TORCH_CHECK(levels.back().length > 0, "wholebatch: bad window");
+  }
+  TORCH_CHECK(levels.empty() || tensor.numel() % levels[0].length == 0, "wholebatch: bad window");
+  return levels;
 }
 
 inline uint64_t output_at(uint64_t key, int64_t index) {
@@ -96,12 +103,17 @@ WHOLEBATCH_VECTORISED void mask(T* out, const T* in, int64_t count, uint64_t key
 
 /// Calls `visit(first, count, index)` for each stretch of elements with consecutive indices.
 template <class Visit>
-void for_stretches(int64_t elements, Runs runs, Visit visit) {
+void for_stretches(int64_t elements, const Levels& levels, Visit visit) {
   at::parallel_for(0, elements, kGrain, [&](int64_t begin, int64_t end) {
     while (begin < end) {
-      const int64_t within = begin % runs.length;
-      const int64_t count = std::min(end - begin, runs.length - within);
-      visit(begin, count, runs.first + begin / runs.length * runs.stride + within);
+      int64_t index = begin;
+      int64_t count = end - begin;
+      for (const Runs& runs : levels) {
+        const int64_t within = index % runs.length;
+        count = std::min(count, runs.length - within);
+        index = runs.first + index / runs.length * runs.stride + within;
+      }
+      visit(begin, count, index);
       begin += count;
     }
   });
@@ -124,58 +136,64 @@ at::Tensor outputs_at(uint64_t key, const at::Tensor& z) {
 
 /// Fills `flat` with `convert` of its elements' indices. Those are wide, so it goes in parts.
 template <class Convert>
-void fill_portably(const at::Tensor& flat, Runs runs, Convert convert) {
+void fill_portably(const at::Tensor& flat, const Levels& levels, Convert convert) {
   const int64_t step = (flat.numel() + kPortableParts - 1) / kPortableParts;
   for (int64_t begin = 0; begin < flat.numel(); begin += step) {
     const int64_t end = std::min(begin + step, flat.numel());
     const at::Tensor indices = at::arange(begin, end, flat.options().dtype(at::kLong));
-    if (runs.length < flat.numel()) {
-      indices.add_(indices.div(runs.length, "floor"), runs.stride - runs.length);
+    int64_t extent = flat.numel();  // No index reaches this.
+    for (const Runs& runs : levels) {
+      if (runs.length < extent) {
+        indices.add_(indices.div(runs.length, "floor"), runs.stride - runs.length);
+      }
+      indices.add_(runs.first);
+      extent = runs.first + (extent - 1) / runs.length * runs.stride + runs.length;
     }
-    flat.slice(0, begin, end).copy_(convert(indices.add_(runs.first)));
+    flat.slice(0, begin, end).copy_(convert(indices));
   }
 }
 
 /// Fills a float or double tensor from the open interval (0, 1).
-void draw_unit(const at::Tensor& flat, uint64_t key, Runs runs, bool portable) {
+void draw_unit(const at::Tensor& flat, uint64_t key, const Levels& levels, bool portable) {
   AT_DISPATCH_FLOATING_TYPES(flat.scalar_type(), "draw", [&] {
     if (portable) {
-      fill_portably(flat, runs, [&](const at::Tensor& indices) {
+      fill_portably(flat, levels, [&](const at::Tensor& indices) {
         return shift_right(outputs_at(key, indices), 64 - kUnitBits<scalar_t>);
       });
       flat.add_(0.5).mul_(std::ldexp(1.0, -kUnitBits<scalar_t>));
       return;
     }
     auto* out = flat.mutable_data_ptr<scalar_t>();
-    for_stretches(flat.numel(), runs, [&](int64_t first, int64_t count, int64_t index) {
+    for_stretches(flat.numel(), levels, [&](int64_t first, int64_t count, int64_t index) {
       fill_unit(out + first, count, key, index);
     });
   });
 }
 
 template <class T>
-void fill_bernoulli(const at::Tensor& flat, uint64_t key, Runs runs, int64_t threshold) {
+void fill_bernoulli(const at::Tensor& flat, uint64_t key, const Levels& levels, int64_t threshold) {
   T* out = flat.mutable_data_ptr<T>();
-  for_stretches(flat.numel(), runs, [&](int64_t first, int64_t count, int64_t index) {
+  for_stretches(flat.numel(), levels, [&](int64_t first, int64_t count, int64_t index) {
     mask<T>(out + first, nullptr, count, key, index, threshold, 1, 0);
   });
 }
 
-void draw_bernoulli(const at::Tensor& flat, uint64_t key, Runs runs, double p, bool portable) {
+void draw_bernoulli(const at::Tensor& flat, uint64_t key, const Levels& levels, double p,
+                    bool portable) {
   const int64_t threshold = threshold_of(p);
   if (portable) {
-    fill_portably(flat, runs, [&](const at::Tensor& indices) {
+    fill_portably(flat, levels, [&](const at::Tensor& indices) {
       const at::Tensor places = indices.bitwise_and(1).mul_(32);
       const at::Tensor outputs = outputs_at(key, indices.bitwise_right_shift_(1));
       return outputs.bitwise_right_shift_(places).bitwise_and_(int64_t{UINT32_MAX}).lt(threshold);
     });
   } else if (flat.scalar_type() == at::kFloat) {
-    fill_bernoulli<float>(flat, key, runs, threshold);
+    fill_bernoulli<float>(flat, key, levels, threshold);
   } else if (flat.scalar_type() == at::kDouble) {
-    fill_bernoulli<double>(flat, key, runs, threshold);
+    fill_bernoulli<double>(flat, key, levels, threshold);
   } else {
     const at::Tensor bytes = at::empty(flat.sizes(), flat.options().dtype(at::kByte));
-    fill_bernoulli<uint8_t>(bytes, key, runs, threshold);
+    fill_bernoulli<uint8_t>(bytes, key, levels, threshold);
     flat.copy_(bytes);
   }
 }
@@ -196,7 +214,7 @@ void transform_unit(const at::Tensor& unit, Distribution distribution, double a,
   }
 }
 
-/// `window` is {first, length, stride} of a micro-batch, or empty for the full tensor.
+/// `window` has {first, length, stride} for each cut that made this piece, from the outermost.
 at::Tensor draw_kernel(const at::Tensor& self, const at::Scalar& key, int64_t kind, double a,
                        double b, at::IntArrayRef window, bool portable) {
   if (self.is_meta() || self.numel() == 0) {
@@ -204,19 +222,19 @@ at::Tensor draw_kernel(const at::Tensor& self, const at::Scalar& key, int64_t ki
   }
   TORCH_CHECK(self.is_non_overlapping_and_dense(), "wholebatch::draw_: expected a dense tensor");
   const at::Tensor flat = self.as_strided({self.numel()}, {1});
-  const Runs runs = runs_of(self, window);
+  const Levels levels = levels_of(self, window);
   const auto seed = static_cast<uint64_t>(key.toLong());
   const auto distribution = static_cast<Distribution>(kind);
   portable = portable || !self.is_cpu();
   if (distribution == Distribution::Bernoulli) {
-    draw_bernoulli(flat, seed, runs, a, portable);
+    draw_bernoulli(flat, seed, levels, a, portable);
     return self;
   }
   const bool wide = self.scalar_type() == at::kDouble || distribution == Distribution::Integer;
   const auto dtype = wide ? at::kDouble : at::kFloat;
   const at::Tensor unit =
       dtype == self.scalar_type() ? flat : at::empty(flat.sizes(), flat.options().dtype(dtype));
-  draw_unit(unit, seed, runs, portable);
+  draw_unit(unit, seed, levels, portable);
   transform_unit(unit, distribution, a, b);
   flat.copy_(unit);
   if (distribution == Distribution::Uniform) {
@@ -243,7 +261,7 @@ void drop(const at::Tensor& result, const at::Tensor& input, int64_t key, double
     auto* out = result.mutable_data_ptr<scalar_t>();
     const auto* in = source.const_data_ptr<scalar_t>();
     const auto by = static_cast<scalar_t>(divisor);
-    for_stretches(result.numel(), runs_of(result, window),
+    for_stretches(result.numel(), levels_of(result, window),
                   [&](int64_t first, int64_t count, int64_t index) {
                     mask(out + first, in + first, count, static_cast<uint64_t>(key), index,
                          threshold_of(keep), 1 / by, 0 / by);

@@ -1,5 +1,6 @@
 """Counter-based draws: the same under every budget, with PyTorch's distributions."""
 
+import itertools
 import math
 
 import pytest
@@ -170,3 +171,19 @@ def test_the_portable_kernel_gives_the_numbers_of_the_cpu_kernel(
     # Another device's erfinv and log may round differently.
     exactly = {"rtol": 0, "atol": 0} if device.type == "cpu" else {}
     torch.testing.assert_close(numbers(device, True).cpu(), numbers("cpu", False), **exactly)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("distribution", [(0, 0.3, 0), (2, 1, 2)], ids=["bernoulli", "normal"])
+@pytest.mark.parametrize("dims", list(itertools.permutations(range(3))), ids=str)
+def test_a_piece_of_a_piece_has_the_numbers_of_the_full_tensor(dims, distribution, portable):
+    def numbers(shape, window):
+        out = torch.empty(shape, dtype=torch.float64)
+        return torch.ops.wholebatch.draw_(out, 12345, *distribution, window, portable)
+
+    piece, window = numbers((5, 7, 9), []), []
+    for dim in dims:
+        row = piece.stride(dim)
+        window += [1 * row, 3 * row, piece.size(dim) * row]
+        piece = piece.narrow(dim, 1, 3).contiguous()
+        assert torch.equal(numbers(piece.shape, window), piece)
