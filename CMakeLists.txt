@@ -45,7 +45,7 @@ wholebatch_layer(dist TORCH USES aten)
 wholebatch_layer(run TORCH USES rules common dist)
 wholebatch_layer(block TORCH USES record run)
 wholebatch_layer(scope TORCH USES block)
-wholebatch_layer(watch TORCH USES run)
+wholebatch_layer(watch TORCH USES aten common)
 
 target_precompile_headers(wholebatch_aten PRIVATE [["aten/pch.h"]])
 foreach(name rules record run dist block scope watch)

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
-#include "objects.h"
 #include "watch/watcher.h"
+#include "watch_objects.h"
 #include "wholebatch/options.h"
 
 namespace wholebatch::python {
@@ -93,7 +93,7 @@ py::object step(watch::Watcher& watcher, const std::vector<at::Tensor>& leaves, 
   }
   return py::dict("growths"_a = growths, "scale"_a = verdict->scale,
                   "is_review"_a = verdict->is_review,
-                  "saw_shapes_vary"_a = verdict->saw_shapes_vary);
+                  "saw_shapes_vary"_a = verdict->saw_shapes_vary, "sizes"_a = verdict->sizes);
 }
 
 std::vector<std::array<int64_t, 4>> curve(const watch::Watcher& watcher) {

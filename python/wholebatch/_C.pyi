@@ -67,6 +67,7 @@ class _Verdict(TypedDict):
     scale: int
     is_review: bool
     saw_shapes_vary: bool
+    sizes: set[int]
 
 class Watcher:
     def __init__(self, own: tuple[str, ...], installed: tuple[str, ...], /) -> None: ...

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "aten/allocators.h"
 #include "run/memory.h"
 
 namespace wholebatch::run {
@@ -20,12 +21,7 @@ class AcceleratorMemory final : public Memory {
 
   at::Device device() const override { return device_; }
 
-  int64_t free_bytes() const override {
-    const auto stats = allocator_->getDeviceStats(device_.index());
-    const int64_t cached = stats.reserved_bytes[kAll].current - stats.allocated_bytes[kAll].current;
-    return static_cast<int64_t>(allocator_->getMemoryInfo(device_.index()).first) + cached;
-  }
-
+  int64_t free_bytes() const override { return free_accelerator_bytes(device_); }
   int64_t used() const override { return allocated().current - entry_.current; }
 
   int64_t take_peak() override {

@@ -1,7 +1,6 @@
 // CPU memory. The first block wraps PyTorch's allocator for good. A thread inside a block then
 // allocates from a pool and is counted, kernel workspace included. Other threads pass through.
 
-#include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -13,6 +12,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "aten/allocators.h"
 #include "common/limits.h"
 #include "run/arena.h"
 #include "run/memory.h"
@@ -115,13 +115,13 @@ class Pool final : public c10::Allocator {
     std::shared_ptr<Ledger> ledger;
   };
 
-  Pool() : fallback_(c10::GetCPUAllocator()) {
+  Pool() : fallback_(&system_allocator()) {
     pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
                    [] {
                      get().mutex_.unlock();
                      this_thread() = {};
                    });
-    c10::SetCPUAllocator(this, UINT8_MAX);
+    install_pool(*this);
   }
 
   static void free(void* data) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Who holds what, at one moment.
+// A census: which objects hold how much memory, at one moment.
 //
 // Note [Paths]
 // A front end walks its objects breadth first from named roots, so each object, storage and
@@ -26,7 +26,7 @@ enum class Held : uint8_t {
   ForeignBytes,  ///< The part of `HostBytes` that `HostCount` does not include.
   ObjectBytes,   ///< The front end's own objects.
   Tensors,
-  // These two leave out what the last step made, which depends on its batch.
+  // These two counts exclude what the last step made, since that depends on its batch.
   Storages,
   Nodes,
   End,
@@ -34,7 +34,7 @@ enum class Held : uint8_t {
 
 using Weight = Counts<Held>;
 
-/// A path that leads to tensors, or to enough bytes to matter.
+/// An object, named by the hash of its path, that leads to tensors or to a few KiB of objects.
 struct Holder {
   static constexpr int32_t kRoot = -1;
 
@@ -42,12 +42,12 @@ struct Holder {
   int32_t parent;
   /// How many objects it refers to.
   int32_t members;
-  /// Its root is none of the user's variables.
+  /// Its path starts at a library's globals or frames, and not at a variable of the user's.
   bool is_far;
-  /// With all below it.
+  /// Includes all holders below it.
   Weight weight;
   std::optional<HistoryEdge> history;
-  // These may be followed only until the user's code runs again. A `.grad` has no object.
+  // Both pointers are valid only until the user's code runs again. `object` is null for a `.grad`.
   const void* object;
   const at::Tensor* tensor;
 };
@@ -59,7 +59,7 @@ struct Census {
   std::vector<Holder> holders;
   std::unordered_map<uint64_t, int32_t> by_path;
   Weight total;
-  /// How many of the allocations that were reached the gauges count.
+  /// The number of storages reached that the allocation gauges also count.
   int64_t counted_allocations = 0;
 };
 
@@ -67,18 +67,19 @@ class CensusTaker {
  public:
   using Id = int32_t;
 
-  /// `sequence` is that of the first autograd node of the last step.
+  /// `sequence` is the sequence number of the last step's first autograd node.
   CensusTaker(Origins origins, uint64_t sequence)
       : origins_(std::move(origins)), sequence_(sequence) {}
 
-  /// `label` tells it from the other children of its parent.
+  /// Adds a child of `parent`. `label` must differ among siblings and stay the same between
+  /// censuses, as a key or an index does.
   Id add(Id parent, uint64_t label, const void* object);
   void add_bytes(Id id, int64_t bytes) { entries_[id].bytes += bytes; }
   void add_member(Id id) { ++entries_[id].members; }
   void add_tensor(Id id, const at::Tensor& tensor);
   /// From now on, no `.grad` and no `grad_fn` is read.
   void avoid_autograd() { avoids_autograd_ = true; }
-  /// What is added from now on is far.
+  /// Sets `Holder::is_far` on all that is added from now on.
   void leave_users_variables() { first_far_ = size(); }
 
   Id size() const { return static_cast<Id>(entries_.size()); }

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "aten/allocators.h"
 #include "common/limits.h"
-#include "run/memory.h"
 
 #ifdef __APPLE__
 #include <malloc/malloc.h>
@@ -70,19 +70,18 @@ struct Accelerator {
 std::vector<Accelerator> read_accelerators() {
   constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
   std::vector<Accelerator> accelerators;
-  const auto type = at::getAccelerator();
-  if (!type || !run::is_supported(*type)) {
+  if (at::getAccelerator() != at::kCUDA) {
     return accelerators;
   }
-  auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(*type));
+  auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(at::kCUDA));
   if (allocator == nullptr || !allocator->initialized()) {
     return accelerators;
   }
   for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
     const auto stats = allocator->getDeviceStats(index);
-    // Not every backend knows the sizes from before rounding.
+    // `requested_bytes` is free of rounding, but some allocators leave it at zero.
     const int64_t requested = stats.requested_bytes[kAll].current;
-    accelerators.push_back({{*type, index},
+    accelerators.push_back({{at::kCUDA, index},
                             requested > 0 ? requested : stats.allocated_bytes[kAll].current,
                             stats.allocation[kAll].current});
   }
@@ -126,8 +125,7 @@ Reading Gauges::read(bool is_exact) {
 }
 
 int64_t free_bytes(at::Device device) {
-  const bool is_accelerator = !device.is_cpu() && run::is_supported(device);
-  return is_accelerator ? run::accelerator_memory(device)->free_bytes() : free_host_bytes();
+  return device.is_cuda() ? free_accelerator_bytes(device) : free_host_bytes();
 }
 
 std::optional<at::Device> fullest_accelerator() {

@@ -1,6 +1,7 @@
 #pragma once
 
-// What is read at every step. All of it is cheap, and none of it says who holds the memory.
+// Gauges: process-wide counts that are cheap enough to read at every step. They show that memory
+// grows, but not who holds it.
 
 #include <c10/core/Device.h>
 
@@ -15,17 +16,17 @@ namespace wholebatch::watch {
 enum class Gauge : uint8_t {
   HostBytes,  ///< Of CPU tensors.
   HostAllocations,
-  Cohorts,      ///< Past steps that left a CPU tensor. Batch sizes do not move it.
+  Cohorts,      ///< Past steps of which a CPU tensor is alive. Batch sizes do not affect it.
   DeviceBytes,  ///< Of tensors on all accelerators.
   DeviceAllocations,
-  Probes,   ///< The caller's own count.
+  Probes,   ///< The count that the caller passes to `Watcher::step`.
   Heap,     ///< In use from malloc, other than by tensors. Autograd's nodes are here.
   Mapped,   ///< Address space that malloc did not take. Batches from other processes are here.
   Objects,  ///< The number of the front end's objects.
-  // The rest start no search.
-  WholeHeap,  ///< It corroborates `Heap`.
-  /// Anonymous and shared pages, other than those of tensors. It corroborates `Mapped`, and on its
-  /// own rises and falls with malloc's fragmentation.
+  // The gauges below never start a search. They only confirm the growth of another.
+  WholeHeap,  ///< In use from malloc, tensors included. It confirms `Heap`.
+  /// Anonymous and shared pages, other than those of tensors. It confirms `Mapped`. Alone it would
+  /// mislead, since it also follows malloc's fragmentation.
   Resident,
   End,
 };
@@ -38,8 +39,8 @@ class Gauges {
 
   explicit Gauges(CountObjects count_objects) : count_objects_(count_objects) {}
 
-  /// Heaps are counted by walking them. Where that is slow, a reading that need not be exact
-  /// repeats their last figures.
+  /// Reading malloc's heap and the front end's takes time that grows with their size. If that is
+  /// slow, they are read only now and then unless `is_exact`, and keep their last values between.
   Reading read(bool is_exact);
   /// Reads only the counters of tensors, which cost little. The others repeat their last figures.
   Reading read_tensors();

@@ -11,11 +11,11 @@ namespace {
 
 using Kind = Growth::Kind;
 
-/// A list of a few numbers for each step stays below this.
+/// Bytes of objects a step. Logging a few numbers at each step stays below it.
 constexpr double kLeastObjectRate = 1 << 10;
 /// What an autograd node takes with its edges and metadata. It differs by operator.
 constexpr double kNodeBytes = 600;
-/// Each costs a search of the graph.
+/// The most tensors that `carrier_of` tries, since each costs a search of the autograd graph.
 constexpr int kMostCandidates = 256;
 
 /// What a holder gained in one interval, other than through children that it had at both ends.
@@ -23,7 +23,7 @@ struct Change {
   Weight weight;
   int64_t members = 0;
 
-  /// A tensor whose size follows the batch is no news to its parent.
+  /// False if only sizes changed, as they do when a tensor's shape follows the batch.
   bool is_structural() const {
     return members != 0 || weight[Held::Tensors] != 0 || weight[Held::Nodes] != 0;
   }
@@ -103,7 +103,8 @@ class Comparison {
     }
   }
 
-  /// A linked list, or a table of lists, grows in another place at each step.
+  /// Charges a holder's unsteady change to its parent. A linked list or a table of lists grows in
+  /// another child at each step, so only the parent grows steadily.
   void pass_up(int32_t id) {
     const int32_t parent = holders_[id].parent;
     if (parent == Holder::kRoot || holders_[parent].parent == Holder::kRoot) {
@@ -144,7 +145,7 @@ class Comparison {
     return grows(id, Held::Tensors) ? std::optional(Kind::Aliases) : std::nullopt;
   }
 
-  /// For each claim, the tensors below it that no deeper claim has.
+  /// `claims` are the holders that grow. Assigns each tensor to the nearest one above it.
   std::map<int32_t, std::vector<int32_t>> tensors_below(const std::map<int32_t, Kind>& claims) {
     std::map<int32_t, std::vector<int32_t>> below;
     std::vector<int32_t> claim_of(holders_.size(), Holder::kRoot);
@@ -183,13 +184,14 @@ class Comparison {
     const bool widens = changes_[id][0].members > 0 && changes_[id][1].members > 0;
     const bool is_same_object = at(id, 0) != nullptr && at(id, 0)->object == holders_[id].object &&
                                 at(id, 1)->object == holders_[id].object;
-    // A chain gains links and no link gains members. Its holder has no more than a few.
+    // A linked list grows in depth, and each of its nodes has only a few members.
     constexpr int32_t kMostLinkMembers = 16;
     const bool deepens = holders_[id].members <= kMostLinkMembers && is_chain(id);
     growth.is_open_ended =
         kind == Kind::Objects ? (is_same_object && (widens || holders_[id].members == 0)) || deepens
                               : kind != Kind::Swelling && (widens || deepens);
-    // Tensors that only move from one holder to another are made nowhere, and add to no total.
+    // Tensors that only move from one holder to another are no leak: no traced operator made
+    // them, and the total number of storages stays the same.
     growth.is_open_ended &=
         kind != Kind::Tensors || !origins.empty() || holders_[id].is_far ||
         censuses_[1]->total[Held::Storages] > censuses_[0]->total[Held::Storages];
@@ -223,7 +225,8 @@ class Comparison {
            descends_from(*holders_[id].tensor, *before->history);
   }
 
-  /// The loss and the output lead to the whole chain too, but only the carried state extends it.
+  /// The tensor that carries `id`'s history from step to step. A loss reaches the same growing
+  /// graph as a hidden state does, but only the state is computed from its own earlier value.
   int32_t carrier_of(int32_t id) const {
     if (descends(id, id)) {
       return id;
@@ -276,7 +279,7 @@ std::vector<const void*> path_to_grad(const Census& census, const Origins& origi
     if (origin == nullptr || !origin->is_grad_with_graph || origin->where != where) {
       continue;
     }
-    // A leaf that is older than the trace is not one of those that come and go.
+    // Only leaves made during the trace can be the ones that pile up.
     if (origin_of(census.holders[holder.parent], origins) != nullptr) {
       return path_to(census, id);
     }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which holders grow, by three censuses.
+// Compares three censuses to find the holders that grow.
 
 #include <string>
 #include <vector>
@@ -27,11 +27,12 @@ struct Growth {
   double bytes_per_step = 0;
   at::Device device = at::kCPU;
   std::string where;
-  /// The holder gains members or history, rather than filling places that it has had all along.
+  /// The holder gains members or history. False if it only fills slots that it already had, as a
+  /// preallocated ring buffer does.
   bool is_open_ended = true;
-  /// It is, or it leaves behind, a `.grad` from `backward(create_graph=True)`.
+  /// The cause is a `.grad` from `backward(create_graph=True)`.
   bool has_grad_with_graph = false;
-  /// Of autograd nodes.
+  /// Autograd nodes gained.
   double nodes_per_step = 0;
   int64_t steps_left = 0;
   /// At this rate, memory may be gone before the next verdict.
@@ -47,7 +48,8 @@ struct Dated {
 /// Whether something rose over two intervals, and did not slow down as warm-up does.
 bool is_steady(double first_rate, double second_rate);
 
-/// The holders that grew steadily, of those in `last` that are far or not. `origins` are of `last`.
+/// The holders that grew steadily, among those whose `Holder::is_far` equals `is_far`. `origins`
+/// must be from the same step as `last`.
 std::vector<Growth> compare(const Dated& first, const Dated& middle, const Dated& last, bool is_far,
                             const Origins& origins);
 

@@ -1,8 +1,5 @@
-// The first count wraps PyTorch's allocator for good, outside the pool of budget blocks.
-
 #include "watch/host_count.h"
 
-#include <c10/core/CPUAllocator.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
 #include <unistd.h>
@@ -10,11 +7,12 @@
 #include <atomic>
 #include <mutex>
 
-#include "run/memory.h"
+#include "aten/allocators.h"
 
 namespace wholebatch::watch {
 namespace {
 
+/// See Note [CPU allocators].
 class Counter final : public c10::Allocator {
  public:
   /// Never destroyed, since tensors are freed until the process ends.
@@ -24,11 +22,11 @@ class Counter final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    c10::DataPtr data = pool_->allocate(bytes);
+    c10::DataPtr data = pool_or_system_allocator().allocate(bytes);
     if (users_ == 0 || !data || data.get() != data.get_context()) {
       return data;
     }
-    const bool is_pooled = data.get_deleter() == pool_->raw_deleter();
+    const bool is_pooled = data.get_deleter() != system_allocator().raw_deleter();
     {
       const std::scoped_lock lock(mutex_);
       const Allocation allocation{static_cast<int64_t>(bytes), step_, is_pooled};
@@ -70,14 +68,12 @@ class Counter final : public c10::Allocator {
   };
 
   Counter() {
-    run::release_host_pool();  // This installs the pool, which must not come to lie outside.
-    pool_ = c10::GetCPUAllocator();
     pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
                    [] {
                      get().mutex_.unlock();
                      get().users_ = 0;
                    });
-    c10::SetCPUAllocator(this, UINT8_MAX);
+    install_counter(*this);
   }
 
   static void free(void* data) {
@@ -89,7 +85,7 @@ class Counter final : public c10::Allocator {
         counter.allocations_.erase(found);
       }
     }
-    counter.pool_->raw_deallocate(data);
+    pool_or_system_allocator().raw_deallocate(data);
   }
 
   void count(const Allocation& allocation, int sign) {
@@ -104,7 +100,6 @@ class Counter final : public c10::Allocator {
     totals_.cohorts = std::ssize(cohorts_);
   }
 
-  c10::Allocator* pool_;
   std::atomic<int> users_ = 0;
   std::mutex mutex_;
   int64_t step_ = 0;

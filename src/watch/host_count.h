@@ -4,8 +4,8 @@
 
 namespace wholebatch::watch {
 
-/// While one lives, the CPU tensors that any thread allocates are counted, until they are freed.
-/// A forked process starts with none.
+/// While a `HostCount` exists, each CPU tensor that any thread allocates is counted until it is
+/// freed. A forked process counts no new tensors until it makes its own `HostCount`.
 class HostCount {
  public:
   struct Totals {

@@ -8,20 +8,20 @@ namespace {
 
 using Kind = Growth::Kind;
 
-/// Between censuses at the shortest scale.
+/// Steps between censuses, at the shortest scale.
 constexpr int64_t kSpacing = 5;
-/// A rise that shows by the first of these steps has its verdict at the second. It may have been
-/// there from the start, behind the noise of warm-up.
+/// A search that starts by `kLastEarlyStep` ends by `kFirstVerdict`. So a leak that is there from
+/// the start is found within 20 steps, even if warm-up hides it at first.
 constexpr int64_t kLastEarlyStep = 12;
 constexpr int64_t kFirstVerdict = 19;
 
-// Growth outside tensors counts once it has come to this much, and at this much a step.
+// The least total, and the least rate a step, at which growth outside tensors is reported.
 constexpr double kLeastObjectBytes = 256 << 10;
 constexpr double kLeastHeapBytes = 512 << 10;
 constexpr double kLeastHeapRate = 4 << 10;
 constexpr double kLeastResidentBytes = 4 << 20;
 constexpr double kLeastResidentRate = 32 << 10;
-/// No less than what malloc gives a tensor or an autograd node for its own fields.
+/// An upper bound on the heap bytes of one tensor's or one autograd node's own fields.
 constexpr int64_t kMostOverhead = 2 << 10;
 
 }  // namespace
@@ -31,7 +31,7 @@ void Search::Tally::add(int64_t change) {
   (change > 0 ? up : down) += std::abs(change);
 }
 
-bool Search::Tally::bears_out(double rate) const {
+bool Search::Tally::confirms(double rate) const {
   constexpr int64_t kLeastSteps = 3;
   return steps >= kLeastSteps && up > 4 * down &&
          static_cast<double>(up - down) >= rate * static_cast<double>(steps) / 2;
@@ -115,15 +115,16 @@ Search::Rest Search::rest_between(const Survey& before, const Survey& after) {
       std::max<int64_t>(held[Held::ObjectBytes] + held[Held::ForeignBytes] +
                             kMostOverhead * (held[Held::Nodes] + held[Held::Tensors]),
                         0);
-  // Sizes of objects are estimates, so a rest that is small beside them means nothing.
+  // The sizes of objects are estimates, so a gain counts only if it is over twice what they
+  // explain.
   const auto beyond = [&](int64_t gain) { return gain > 2 * explained ? gain - explained : 0; };
   return {
       .allocations = rate(unreached[Gauge::HostAllocations] + unreached[Gauge::DeviceAllocations]),
       .host = rate(unreached[Gauge::HostBytes]),
       .device = rate(unreached[Gauge::DeviceBytes]),
-      // Tensors that shrink are no growth, whichever allocator has them.
+      // `Heap` alone also rises when tensors outside malloc shrink.
       .heap = rate(beyond(std::min(level[Gauge::Heap], level[Gauge::WholeHeap]))),
-      // Nor is a buffer whose pages are touched one by one.
+      // `Resident` alone also rises while the pages of an existing buffer are first touched.
       .resident = rate(beyond(std::min(level[Gauge::Resident], level[Gauge::Mapped]))),
   };
 }
@@ -132,7 +133,7 @@ double Search::native_rate(const Rest& rest) const {
   const auto age = static_cast<double>(last_step() - began_);
   const auto judge = [&](double rate, double least_rate, double least_bytes, const Tally& tally) {
     const bool is_large = rate >= least_rate && rate * age >= least_bytes;
-    return is_large && (tally.bears_out(rate) || is_urgent(rate, free_bytes(at::kCPU))) ? rate : 0;
+    return is_large && (tally.confirms(rate) || is_urgent(rate, free_bytes(at::kCPU))) ? rate : 0;
   };
   return judge(rest.heap, kLeastHeapRate, kLeastHeapBytes, heap_) +
          judge(rest.resident, kLeastResidentRate, kLeastResidentBytes, resident_);
@@ -208,7 +209,8 @@ void Search::add_unreached(const Rest& rest, const Census& census) {
     device = origin.device.is_cpu() ? fullest_accelerator().value_or(at::kCPU) : origin.device;
   }
 
-  // What a graph saves for its backward pass is out of a census's reach.
+  // A census cannot see the tensors that autograd nodes save. If graphs are growing, charge the
+  // unreached bytes to them, in proportion to their nodes.
   double nodes = 0;
   for (const Growth& growth : growths_) {
     nodes += growth.nodes_per_step;

@@ -3,8 +3,9 @@
 // The costly part of a watch, which runs only once a gauge has risen.
 //
 // It takes three censuses of what the user's variables lead to, and traces operators meanwhile.
-// If by the second the gauges have risen by more than those variables explain, it goes on to
-// every object of the process. What that does not explain either has no holder.
+// If at the second the gauges have risen by more than those variables explain, it "goes far": the
+// remaining censuses cover every object of the process. Growth that is still unexplained is
+// reported without a holder.
 
 #include <optional>
 #include <vector>
@@ -23,24 +24,26 @@ class Objects {
   Objects& operator=(const Objects&) = delete;
   virtual ~Objects() = default;
 
-  /// See Note [Paths]. What it adds must stay as it is until the next call, or the step's end.
+  /// Adds the reachable objects to `taker`, as in Note [Paths]. They must stay alive and unchanged
+  /// until the next call or the end of `Watcher::step`.
   virtual void walk(CensusTaker& taker, bool goes_far) = 0;
   virtual void collect_garbage() = 0;
 };
 
 class Search {
  public:
-  /// It starts after `step`, for a rise at `scale` that began after step `began`. One that is not
-  /// `thorough` traces only a few steps before each census.
+  /// Starts after `step`, for a rise at `scale` that began after step `began`. If `is_thorough`,
+  /// it traces every step, and otherwise only a few before each census.
   Search(int64_t step, int scale, int64_t began, bool is_thorough, Locate locate);
 
   int scale() const { return scale_; }
   int64_t began() const { return began_; }
   int64_t middle_step() const { return first_step_ + spacing_; }
   int64_t last_step() const { return first_step_ + 2 * spacing_; }
-  bool saw_shapes_vary() const { return tracer_.saw_shapes_vary(); }
+  const Tracer& tracer() const { return tracer_; }
 
-  /// Call these three in this order at each step. The first says whether the gauges must be exact.
+  /// At each step, call `end_step`, `advance` and `begin_step`, in that order. `end_step` returns
+  /// whether the gauges must be read exactly.
   bool end_step(int64_t step);
   /// `level` is a reading without what the watch itself took or freed. Returns whether it took a
   /// census. After that of the last step, `growths` has the result.
@@ -50,6 +53,7 @@ class Search {
   std::vector<Growth>& growths() { return growths_; }
 
  private:
+  /// A census with the gauges of the same step.
   struct Survey : Dated {
     Reading level;
     /// What the gauges count and the census did not reach.
@@ -59,14 +63,15 @@ class Search {
   /// How a gauge moved in the steps that had no new shapes.
   struct Tally {
     void add(int64_t change);
-    bool bears_out(double rate) const;
+    /// Whether it mostly rose, at half of `rate` or more.
+    bool confirms(double rate) const;
 
     int64_t steps = 0;
     int64_t up = 0;
     int64_t down = 0;
   };
 
-  /// Rates between two surveys, beyond what their holders explain.
+  /// Growth a step between two surveys that no holder explains.
   struct Rest {
     double allocations = 0;
     double host = 0;
@@ -97,6 +102,7 @@ class Search {
   bool is_thorough_;
   Tracer tracer_;
   bool is_traced_ = false;
+  /// The last step was traced and had no new shapes.
   bool is_familiar_ = false;
   uint64_t sequence_ = 0;
   Reading last_level_;
@@ -104,9 +110,9 @@ class Search {
   Tally resident_;
   Survey first_;
   Survey middle_;
-  /// Empty unless the search goes far. Then one is of the middle step, and one comes later.
+  /// If the search goes far, the surveys of all objects at `middle_step` and `far_step`.
   std::vector<Survey> far_;
-  /// Of the latest survey.
+  /// That of the latest survey, while `advance` runs.
   std::optional<CensusTaker> taker_;
   std::vector<Growth> growths_;
 };

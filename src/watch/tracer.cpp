@@ -34,9 +34,11 @@ void for_each_tensor(const Values& values, Visit visit) {
   }
 }
 
-bool has_plain_sizes(const at::Tensor& tensor) {
-  return !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python) &&
-         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+/// Empty for tensors whose `sizes()` would throw or call into Python.
+at::IntArrayRef plain_sizes(const at::Tensor& tensor) {
+  const bool is_plain = !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python) &&
+                        !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  return is_plain ? tensor.sizes() : at::IntArrayRef();
 }
 
 /// An operator that no other operator called.
@@ -99,7 +101,7 @@ class Observer {
     call->shapes = std::hash<std::string_view>()(name);
     for_each_tensor(function.inputs(), [&](const at::Tensor& tensor) {
       call->operands.push_back(storage_of(tensor).unsafeGetStorageImpl());
-      for (const int64_t size : has_plain_sizes(tensor) ? tensor.sizes() : at::IntArrayRef()) {
+      for (const int64_t size : plain_sizes(tensor)) {
         call->shapes = c10::hash_combine(call->shapes, c10::twang_mix64(size));
       }
     });
@@ -115,7 +117,8 @@ class Observer {
     }
   }
 
-  /// Locating can mean a wait for Python's lock, so it is spared where the answer cannot change.
+  /// Locating may wait for Python's lock. So it is skipped for the engine's own calls, and done
+  /// once for a whole backward pass, all of which has the same line.
   std::string locate() const {
     const Locate locate = locate_;
     const bool is_kernel = c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python);
@@ -141,6 +144,10 @@ class Observer {
         }
       }
       for_each_tensor(outputs, [&](const at::Tensor& tensor) {
+        if (const at::IntArrayRef sizes = plain_sizes(tensor);
+            tracer->sizes_.size() < kMostShapes) {
+          tracer->sizes_.insert(sizes.begin(), sizes.end());
+        }
         const c10::StorageImpl* storage = storage_of(tensor).unsafeGetStorageImpl();
         const bool is_made = std::ranges::count(call.operands, storage) == 0;
         const bool is_extended = !is_made && !tensor.is_view() && history_edge(tensor);
@@ -185,6 +192,11 @@ bool Tracer::end_step() {
   }
   novel_steps_ += saw_new_shape_ ? 1 : 0;
   return is_on_ && !saw_new_shape_;
+}
+
+std::set<int64_t> Tracer::sizes() const {
+  const auto lock = Observer::get().lock();
+  return sizes_;
 }
 
 Origins Tracer::origins() {

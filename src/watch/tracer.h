@@ -1,8 +1,11 @@
 #pragma once
 
+// Notes which line of the program made each storage, and which shapes occur.
+
 #include <c10/core/Storage.h>
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -38,13 +41,16 @@ class Tracer {
 
   /// Traces the step that starts now, or not.
   void begin_step(bool is_traced);
-  /// Whether the step was traced and called no operator on shapes that were new to it. Kernels
-  /// cache by shape, so only then have they no cause to take memory.
+  /// Returns whether the step was traced and had no new shapes. Kernels keep caches by shape, so
+  /// native growth is evidence of a leak only in such steps.
   bool end_step();
   /// Whether a traced step other than the first had new shapes.
   bool saw_shapes_vary() const { return novel_steps_ > 1; }
 
-  /// Of the storages that were made in traced steps and are still alive.
+  /// The sizes of all dimensions of the tensors that traced operators returned.
+  std::set<int64_t> sizes() const;
+
+  /// The origins of the storages that were made in traced steps and are still alive.
   Origins origins();
 
  private:
@@ -67,6 +73,7 @@ class Tracer {
   int64_t step_ = 0;
   bool saw_new_shape_ = false;
   std::unordered_set<size_t> shapes_;
+  std::set<int64_t> sizes_;
   std::unordered_map<const c10::StorageImpl*, Entry> entries_;
   size_t next_sweep_ = 0;
 };

@@ -36,7 +36,7 @@ std::optional<double> Trend::rate_of(const std::array<Block, kBlocks>& blocks, i
     smallest_rise = std::min(smallest_rise, blocks.at(i).low - blocks.at(i - 1).low);
     largest_drop = std::max(largest_drop, blocks.at(i).largest_drop);
   }
-  // The smallest rise gives the rate, since the first may hold all of a run's start.
+  // The smallest rise gives the rate, since the first may include the run's warm-up.
   const double rate = static_cast<double>(smallest_rise) / steps;
   const bool rises = rate > 0 && rate >= least_rate && 3 * smallest_rise > 2 * largest_drop;
   return rises ? std::optional(rate) : std::nullopt;

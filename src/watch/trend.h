@@ -12,8 +12,9 @@ constexpr int64_t block_steps(int scale) { return int64_t{2} << scale; }
 
 /// Tells when a series is rising, at every scale of time, in memory logarithmic in its length.
 ///
-/// It rises at a scale when the minima of the last four blocks do, by more than it drops from one
-/// step to the next. Minima pass over spikes, and longer blocks over longer cycles.
+/// At each scale the series is cut into blocks of `block_steps(scale)`. It rises if the minima of
+/// the last four blocks rise, by more than two thirds of its largest drop in one step. Minima
+/// ignore spikes, and a block that is longer than a cycle ignores the cycle.
 class Trend {
  public:
   static constexpr int kBlocks = 4;
@@ -41,7 +42,7 @@ class Trend {
 
   int64_t count_ = 0;
   int64_t last_ = 0;
-  /// For each scale. The last block is the open one.
+  /// The latest blocks of each scale. The last is still being filled.
   std::array<std::array<Block, kBlocks>, kScales> blocks_;
 };
 

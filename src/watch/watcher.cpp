@@ -7,7 +7,8 @@ namespace wholebatch::watch {
 namespace {
 
 constexpr size_t kMostSamples = 2048;
-/// For this long each block has an exact reading, so that an early leak is found on time anywhere.
+/// The first steps are read exactly however slow that is, so that the step at which an early leak
+/// is found does not depend on the machine.
 constexpr int64_t kExactSteps = 16;
 
 /// The least rise a step that is worth a search. Counts are exact, and the heap has some noise.
@@ -62,7 +63,7 @@ std::optional<Verdict> Watcher::step(int64_t probes, Objects& objects) {
       if (goes_on && search_->advance(step_, level, gauges_, objects)) {
         before_census_ = reading;
       }
-    } catch (...) {  // Ctrl-C, say. A search that lacks a census is of no use.
+    } catch (...) {  // Such as Ctrl-C. The search cannot finish without this census.
       search_.reset();
       review_.reset();
       throw;
@@ -104,7 +105,7 @@ std::optional<int> Watcher::follow_trends(const Reading& level) {
       if (rise.scale >= signal.least_scale) {
         scale = std::min(scale.value_or(rise.scale), rise.scale);
       }
-      // One that joins late has not been searched for.
+      // A gauge that starts to rise in the second half of a search waits for the next one.
       if (!signal.floor && (!search_ || step_ < search_->middle_step())) {
         signal.floor = rise.floor;
         signal.low = INT64_MAX;
@@ -153,8 +154,9 @@ void Watcher::start_search(int scale, int64_t began, bool is_review) {
 }
 
 Verdict Watcher::end_search() {
-  saw_shapes_vary_ |= search_->saw_shapes_vary();
-  Verdict verdict{std::move(search_->growths()), search_->scale(), is_review_, saw_shapes_vary_};
+  saw_shapes_vary_ |= search_->tracer().saw_shapes_vary();
+  Verdict verdict{std::move(search_->growths()), search_->scale(), is_review_, saw_shapes_vary_,
+                  search_->tracer().sizes()};
   const int64_t began = search_->began();
   search_.reset();
   if (is_review_) {

@@ -10,12 +10,14 @@
 //   }
 //
 // Note [Backing off]
-// A search doubles the scale at which the gauges behind it may start another, unless they speed up
-// or come to rest. So a buffer that fills for n steps, or a cycle of n steps, costs log n searches.
+// After a search, the gauges that started it can start another only by rising over twice as many
+// steps. That limit is lifted if they rise faster or stop rising. So a buffer that fills for n
+// steps, or a cycle of n steps, costs log n searches.
 
 #include <array>
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "watch/gauges.h"
@@ -24,14 +26,18 @@
 
 namespace wholebatch::watch {
 
+/// The result of one search.
 struct Verdict {
   /// Their paths may be followed only until the user's code runs again.
   std::vector<Growth> growths;
-  /// It covers a number of steps that doubles with this.
+  /// The length of the search doubles with each scale.
   int scale = 0;
-  /// It looked again, for twice as long, at what an earlier verdict found.
+  /// The search was a review: it checked an earlier verdict's growth over twice as many steps.
   bool is_review = false;
+  /// In this search or an earlier one.
   bool saw_shapes_vary = false;
+  /// See `Tracer::sizes`.
+  std::set<int64_t> sizes;
 };
 
 /// Growth since the watch began.
@@ -48,20 +54,22 @@ class Watcher {
 
   /// `probes` is any count that a leak would raise.
   std::optional<Verdict> step(int64_t probes, Objects& objects);
-  /// Call it once the verdict is dealt with and `objects` has gone. What a search took or freed
-  /// until then is the program's for no watch.
+  /// Call it after each `step`, once the verdict and `objects` are destroyed. What a census took or
+  /// freed in between is subtracted from the later readings of all watchers.
   void resume();
   /// Evenly spaced, and thinned out as the run goes on.
   const std::vector<Sample>& curve() const { return curve_; }
 
  private:
+  /// What is known of one gauge.
   struct Signal {
     Trend trend;
     int least_scale = 0;
     double known_rate = 0;
     int64_t last_rise = 0;
-    /// While it is behind the search: its minimum before the last census, and since.
+    /// Set if its rise is being searched for: its minimum before the last census.
     std::optional<int64_t> floor;
+    /// Its minimum since that census.
     int64_t low = 0;
     /// Its level one block before the search ends.
     int64_t late = 0;

@@ -291,6 +291,43 @@ def table_that_is_filled_under_conditions(steps):
             samples[step] = torch.ones(KIB).detach()  # made
 
 
+def varying_batch():
+    return batch(random.randint(48, 80)).tanh()
+
+
+@leak("tensors", "cached", 12 * KIB)
+def function_cached_by_tensor_under_varying_shapes(steps):
+    cached = functools.cache(lambda x: x.repeat(2, 1))  # made
+    for _ in steps:
+        cached(varying_batch())
+
+
+def table_under_varying_shapes(name, key_of):
+    def program(steps):
+        table = {}
+        for step in steps:
+            x = varying_batch()
+            if (key := key_of(step, x)) not in table:
+                table[key] = x.new_ones(KIB)  # made
+
+    program.__name__ = f"table_by_{name}_under_varying_shapes"
+    leak("tensors", "table", 4 * KIB)(program)
+
+
+table_under_varying_shapes("step", lambda step, x: (step + 20, x.dtype))
+table_under_varying_shapes("sample", lambda step, x: f"sample-{random.randrange(10**6)}.png")
+table_under_varying_shapes("value", lambda step, x: (len(x), x.sum().item()))
+table_under_varying_shapes("object", lambda step, x: (len(x), object()))
+
+
+@leak("tensors", "by_length", 8 * KIB)
+def lists_by_length(steps):
+    by_length = {}
+    for _ in steps:
+        for x in (varying_batch(), varying_batch()):
+            by_length.setdefault(len(x), []).append(x.new_ones(KIB))  # made
+
+
 class Logger:
     seen = collections.deque()  # noqa: RUF012
 
@@ -513,6 +550,27 @@ def masks_cached_by_length(steps):
     masks = {}
     for _ in steps:
         if (length := random.randint(1, 100)) not in masks:
+            masks[length] = torch.ones(length, length).tril()
+
+
+@clean
+def masks_cached_by_shape_in_other_ways(steps):
+    layers, by_layer, by_text, nested = [nn.Identity() for _ in range(3)], {}, {}, {}
+    cached = functools.cache(lambda length, device: torch.ones(length, device=device))
+    for _ in steps:
+        x = batch(random.randint(1, 1000)).tanh()
+        cached(np.int64(len(x)), device=x.device)
+        by_text.setdefault(f"{x.shape} {x.dtype}", x)
+        nested.setdefault(len(x) % 7, {}).setdefault(len(x), x + 1)
+        for layer in layers:
+            by_layer.setdefault((layer, x.shape, x.device), x * 2)
+
+
+@clean
+def masks_cached_by_a_length_that_only_rises(steps):
+    masks = {}
+    for length in steps:
+        if length not in masks:
             masks[length] = torch.ones(length, length).tril()
 
 

@@ -220,6 +220,18 @@ def test_watches_nest_and_work_inside_a_block():
     assert [f.holder for f in outer.findings + inner.findings] == ["outputs", "outputs"]
 
 
+def test_a_watch_that_is_older_than_the_first_block_counts_its_tensors():
+    script = """if True:
+        import torch, wholebatch as wb
+        with wb.watch() as watcher:
+            with wb.budget("8MiB"):
+                kept = wb.keep(wb.split(torch.ones(4, 1)).repeat(1, 1 << 16))
+            watcher.step()
+        assert kept.nbytes <= watcher._curve[-1][1] < 2 * kept.nbytes, watcher._curve
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_busy_threads_do_not_upset_a_search():
     def train():
         model, optimizer = leaks.setup()

@@ -5,7 +5,6 @@ and otherwise the source code around the holder may show that something trims it
 """
 
 import ast
-import functools
 import linecache
 import queue
 from collections import deque
@@ -14,9 +13,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from .paths import Link
-from .roots import attributes, is_a
+from .roots import LRU_CACHE, attributes, is_a
 
-_LRU_CACHE = type(functools.cache(int))
 _REMOVALS = {"pop", "popleft", "popitem", "clear", "remove", "discard", "detach_", "get_nowait"}
 _REMOVALS |= {"heappop", "heappushpop", "heapreplace"}
 _JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "append"}
@@ -29,25 +27,26 @@ def room_left(links: list[Link]) -> int | None:
     """How many more items fit, if a container on the path states a bound."""
     for link in links:
         value: Any = link.value
-        # A path that goes on leads to one item, whose size the deque does not bound.
+        # If the path continues, one item is growing, and `maxlen` does not bound that.
         if is_a(value, deque) and value.maxlen is not None and link is links[-1]:
             return value.maxlen - len(value)
         if is_a(value, queue.Queue) and value.maxsize > 0:
             return value.maxsize
-        if is_a(value, _LRU_CACHE) and (info := value.cache_info()).maxsize is not None:
+        if is_a(value, LRU_CACHE) and (info := value.cache_info()).maxsize is not None:
             return int(info.maxsize - info.currsize)
     return None
 
 
 class Uses:
-    """The code that may use the last name of a path: its variable's scope and its owners' methods.
+    """What the source code does with a holder.
 
-    Where there is no source, it shows nothing.
+    It looks for the last name of the holder's path, in the function that has the variable and in
+    the methods of the objects on the path. Without source code, it finds no use.
     """
 
     def __init__(self, links: list[Link], files: dict[str, ast.Module]) -> None:
         self._files = files
-        self._is_cache = any(is_a(link.value, _LRU_CACHE) for link in links)
+        self._is_cache = any(is_a(link.value, LRU_CACHE) for link in links)
         self._scopes: list[_Scope] = []
         names = [link.name for link in links if link.name and link.name.isidentifier()]
         if not names:
@@ -78,6 +77,7 @@ class Uses:
         return any(scope.extends() for scope in self._scopes)
 
     def memoize_in_it(self) -> bool:
+        """Whether they look things up in it, as in a cache."""
         return self._is_cache or any(scope.looks_up() for scope in self._scopes)
 
     def _add_method(self, method: FunctionType, name: str, owner: object) -> None:
@@ -121,7 +121,7 @@ class _Scope:
 
     def extends(self) -> bool:
         joins = [node for node in self._nodes if self._is_join(node)]
-        # A batch that is loaded and then padded is no larger for what it was a step before.
+        # A variable that each iteration loads anew and then pads does not grow between them.
         for loop in self._nodes:
             if isinstance(loop, _LOOPS) and any(join in loop.body for join in joins):
                 is_loaded = not isinstance(loop, ast.While) and self._mentions(loop.target)
@@ -149,7 +149,7 @@ class _Scope:
                         yield helper, name
 
     def _live(self, node: ast.AST, is_repeated: bool = False) -> Iterator[ast.AST]:
-        """Leaves out what runs once before or after a loop, and what an option turns off."""
+        """The nodes that may run at each step: those in the loop that no option turns off."""
         if isinstance(node, (ast.Module, *_FUNCTIONS)):
             is_local = isinstance(node, ast.Module) or self._is_local_to(node)
             if is_local and node is not self._tree:
@@ -293,7 +293,7 @@ class _Scope:
         return value is None or (type(value) in (bool, int) and not value)
 
     def _value(self, node: ast.expr) -> object:
-        """That of a constant, a variable or a plain attribute. It runs none of the user's code."""
+        """The value of a constant, variable or plain attribute, without running any user code."""
         match node:
             case ast.Constant(value):
                 return value

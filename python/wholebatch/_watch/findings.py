@@ -15,6 +15,7 @@ from .._extension import _C
 from .bounds import Uses, room_left
 from .paths import Link, links_of, spell
 from .roots import Roots, is_a
+from .tables import is_keyed_by_shape
 
 if TYPE_CHECKING:
     from .._C import _Growth, _Verdict
@@ -75,7 +76,7 @@ _WITHOUT_HOLDER: dict[Kind, str] = {
     "garbage": "uncollected garbage",
     "native": "native memory",
 }
-#: With more holders of one kind and from one line, the first stands for all.
+#: If more holders than this share a kind and a line, only the first is reported.
 _MOST_ALIKE = 3
 
 
@@ -128,7 +129,7 @@ class _Suspect:
 @dataclass
 class _Record:
     finding: Finding
-    #: Of the search that found it. A shorter one may miss it.
+    #: The scale of the search that found it. Only a longer search may take it back.
     scale: int
     is_current: bool = True
 
@@ -143,12 +144,12 @@ class Findings:
         return [record.finding for record in self._records if record.is_current]
 
     def update(self, verdict: "_Verdict", roots: Roots, step: int) -> list[Finding]:
-        """Returns those that are new."""
+        """Takes in the result of a search, and returns the findings that are new."""
         suspects = [_suspect(growth, roots) for growth in verdict["growths"]]
         if verdict["is_review"]:
             self._take_back(suspects, verdict["scale"])
         files: dict[str, ast.Module] = {}
-        leaks = [s for s in suspects if _is_leak(s, verdict["saw_shapes_vary"], files)]
+        leaks = [s for s in suspects if _is_leak(s, verdict, files)]
         new = []
         for finding in (_finding(group, links, step) for group, links in _merged(leaks)):
             for record in self._records:
@@ -166,7 +167,8 @@ class Findings:
     def _take_back(self, suspects: list[_Suspect], scale: int) -> None:
         for record in self._records:
             known = record.finding
-            # The first is a mistake even if each epoch resets it, and a search frees the second.
+            # A running loss is a mistake even if each epoch resets it. Garbage seems to stop
+            # growing only because the search collects it.
             if known.kind in ("running loss", "garbage") or scale <= record.scale:
                 continue
             if suspects and known.holder in _WITHOUT_HOLDER.values():
@@ -213,8 +215,8 @@ def _stray_keys(links: list[Link]) -> int | None:
     return sum(id(key) not in params for key in list(owner.state))
 
 
-def _is_leak(suspect: _Suspect, saw_shapes_vary: bool, files: dict[str, ast.Module]) -> bool:
-    """What seems to have a bound is a leak only if memory will run out first."""
+def _is_leak(suspect: _Suspect, verdict: "_Verdict", files: dict[str, ast.Module]) -> bool:
+    """Growth that seems to have a bound is a leak only if memory will run out first."""
     growth, links = suspect.growth, suspect.links
     if (stray := _stray_keys(links)) is not None:
         # With no stray key, parameters are getting their first updates one by one.
@@ -230,8 +232,9 @@ def _is_leak(suspect: _Suspect, saw_shapes_vary: bool, files: dict[str, ast.Modu
     uses = Uses(links, files)
     if uses.reset_it() or (growth["kind"] != "history" and uses.cap_it()):
         return False
-    if saw_shapes_vary and uses.memoize_in_it():
-        return False  # A table by length has as many entries as there are lengths.
+    is_cache = verdict["saw_shapes_vary"] and uses.memoize_in_it()
+    if is_cache and is_keyed_by_shape(links, verdict["sizes"]):
+        return False
     return growth["is_open_ended"] or uses.extend_it()
 
 

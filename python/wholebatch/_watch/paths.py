@@ -17,7 +17,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .roots import Namespace, Roots, attributes, is_a, variables_of
+from .roots import LRU_CACHE, Namespace, Roots, attributes, is_a, variables_of
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _LONGEST_KEY = 40
@@ -76,7 +76,10 @@ def _name_watched(value: object, roots: Roots) -> list[Link]:
 
 
 def _follow(links: list[Link], parent: Any, child: Any) -> None:
-    """Adds the link from `parent`, which the last link stands for or is a part of, to `child`."""
+    """Adds the link from `parent` to `child`.
+
+    `parent` is the value of the last link, or a part of that value which has no link of its own.
+    """
     owner: Any = links[-1].value
     if child is None:
         links.append(Link(".grad", None, "grad"))
@@ -96,7 +99,7 @@ def _follow(links: list[Link], parent: Any, child: Any) -> None:
 
 
 def _is_part(owner: Any, parent: Any, child: Any) -> bool:
-    """Whether `child` is machinery through which `owner` holds things, and gets no link."""
+    """Whether `child` is an inner part of `owner`, such as its `__dict__`, and gets no link."""
     if is_a(child, CellType) or (is_a(owner, FunctionType) and child is owner.__closure__):
         return True
     if is_a(owner, type):
@@ -126,6 +129,8 @@ def _read(value: object, name: str) -> object:
 
 
 def _member(parent: Any, child: Any) -> Link:
+    if is_a(parent, LRU_CACHE) and type(child) is dict:
+        return Link("", child)  # Its table has no name.
     if (name := _name_in(attributes(parent).items(), child)) is not None:
         return Link(f".{name}", child, name)
     if is_a(parent, dict):

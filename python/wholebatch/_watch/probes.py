@@ -20,7 +20,7 @@ _LAYERS_OF_A_MODEL = 4
 
 
 class Probes:
-    """Holds what it finds weakly."""
+    """A sample of the layers, leaves and optimizers in use, held by weak references."""
 
     def __init__(self) -> None:
         self._layers: list[weakref.ref[nn.Module]] = []

@@ -1,5 +1,6 @@
 """The namespaces from which a census starts."""
 
+import functools
 import inspect
 import os
 import site
@@ -14,6 +15,9 @@ from typing import Any, TypeGuard, TypeVar
 import torch
 
 T = TypeVar("T")
+
+#: The type of a function under `functools.cache` or `functools.lru_cache`.
+LRU_CACHE = type(functools.cache(int))
 
 
 def _folders(*paths: str) -> tuple[str, ...]:
@@ -33,7 +37,7 @@ INSTALLED_FOLDERS = (
 
 
 def is_a(value: object, kind: type[T]) -> TypeGuard[T]:
-    """`isinstance` would ask the object for its class, and so wake a lazy proxy."""
+    """Like `isinstance`, but never reads `__class__`, which would make a lazy proxy load."""
     return issubclass(type(value), kind)
 
 
@@ -47,12 +51,13 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
-    """For a function this is a copy, and the frame keeps nothing alive on its account."""
+    """The frame's variables. Reading them does not extend the life of any value."""
     live, code = frame.f_locals, frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return live if type(live) is dict else {}
     variables = dict(live)
-    # Before Python 3.13 `live` is a snapshot that stays with the frame. Debuggers write it back.
+    # Before Python 3.13 the frame keeps `live`, and so keeps stale values alive. Empty it, unless
+    # a debugger is attached, which would write the deletions back into the variables.
     is_traced = frame.f_trace or threading.gettrace() or threading.getprofile()
     if type(live) is dict and not is_traced:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
@@ -67,7 +72,7 @@ class Namespace:
     prefix: str = ""
     #: The function or the file whose code uses these variables.
     source: CodeType | str | None = None
-    #: What that code sees besides.
+    #: The globals of that code.
     outer: dict[str, Any] | None = None
 
 
@@ -97,7 +102,7 @@ def _is_users(frame: FrameType) -> bool:
 
 
 class Roots:
-    """Lives for one step, since it holds every variable."""
+    """The namespaces of one step. Drop it after the step, since it keeps every variable alive."""
 
     def __init__(self, objects: tuple[object, ...]) -> None:
         self._objects = objects

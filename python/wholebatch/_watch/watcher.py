@@ -1,4 +1,4 @@
-"""The watch itself."""
+"""`watch`, the entry point of the leak finder."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-#include "objects.h"
+#include "watch_objects.h"
 
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -21,7 +21,7 @@ class Walk {
  public:
   explicit Walk(watch::CensusTaker& taker) : taker_(taker) {}
 
-  /// Keeps other paths from entering these.
+  /// Marks namespaces as seen, so that each is reached only as a root.
   void reserve(const py::dict& namespaces) {
     for (const auto& [name, variables] : namespaces) {
       seen_.insert(variables.ptr());
@@ -43,7 +43,8 @@ class Walk {
  private:
   struct Type {
     bool is_tensor;
-    /// These two are null unless the type has them, and they run no Python code.
+    /// `__sizeof__` and NumPy's `base`. Each is null unless it is written in C and known to be
+    /// safe.
     PyObject* size_method;
     PyObject* array_base;
   };
@@ -121,7 +122,7 @@ class Walk {
     }
     if (PyDict_CheckExact(object)) {
       expand_dict(id, object);
-    } else if (PyList_CheckExact(object)) {  // The collector would go from its end.
+    } else if (PyList_CheckExact(object)) {  // `tp_traverse` goes backwards, so labels would shift.
       for (Py_ssize_t i = 0; i < PyList_GET_SIZE(object); ++i) {
         visit_member(id, i, PyList_GET_ITEM(object, i));
       }
