@@ -17,6 +17,7 @@ import os
 import pickle
 import random
 import sys
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -230,24 +231,55 @@ class Run:
             partial.unlink(missing_ok=True)
 
     def load(self, path: Path) -> None:
+        saved = read_checkpoint(path, self.train.device)
         try:
-            saved = torch.load(path, map_location=self.train.device)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
-            saved = None
-        if not isinstance(saved, dict) or saved.get("format") != CHECKPOINT_FORMAT:
-            raise ValueError("it is not a checkpoint of this script")
+            self.resume(saved)
+        except KeyError as error:
+            raise ValueError(f"it is damaged: it lacks {error}") from None
+        except (AttributeError, IndexError, RuntimeError, TypeError) as error:
+            raise ValueError(f"it is damaged: {error}") from None
+
+    def resume(self, saved: dict[str, Any]) -> None:
         for name, value in dataclasses.asdict(self.recipe).items():
             if saved["recipe"][name] != value:
                 raise ValueError(f"it was made with {flag(name)} {saved['recipe'][name]}")
         if saved["words"] != self.words:
             raise ValueError("it was made from another text")
+        progress = Progress(**{name: saved["progress"][name] for name in vars(self.progress)})
+        for name, is_valid in {
+            "state": shapes_of(progress.state) == shapes_of(self.progress.state),
+            "position": progress.position in range(len(self.train) - 2),
+            "epoch": isinstance(progress.epoch, int) and progress.epoch >= 0,
+            "best loss": progress.best_loss >= 0,
+        }.items():
+            if not is_valid:
+                raise ValueError(f"its {name} is damaged, or it was made from another text")
+        if progress.best_weights is not None:
+            self.model.load_state_dict(progress.best_weights)  # Checks their names and shapes.
         self.model.load_state_dict(saved["model"])
         self.optimizer.load_state_dict(saved["optimizer"])
-        self.progress = Progress(**saved["progress"])
+        self.progress = progress
         random.setstate(saved["random"])
         torch.set_rng_state(saved["torch_random"].cpu())
         if self.train.is_cuda and saved["cuda_random"] is not None:
             torch.cuda.set_rng_state(saved["cuda_random"].cpu(), self.train.device)
+
+
+def shapes_of(state: State) -> list[list[torch.Size]]:
+    return [[tensor.shape for tensor in pair] for pair in state]
+
+
+def read_checkpoint(path: Path, device: torch.device) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load ignores the checksums.
+            if (member := archive.testzip()) is not None:
+                raise ValueError(f"it is damaged: {member} fails its checksum")
+        saved = torch.load(path, map_location=device)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
+        raise ValueError("it is not a checkpoint of this script, or it is cut short") from None
+    if not isinstance(saved, dict) or saved.get("format") != CHECKPOINT_FORMAT:
+        raise ValueError("it is not a checkpoint of this script")
+    return saved
 
 
 def perplexity(loss: float) -> str:

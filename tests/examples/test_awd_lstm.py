@@ -2,6 +2,7 @@
 
 import codecs
 import importlib
+import io
 import random
 import re
 from pathlib import Path
@@ -95,6 +96,33 @@ def test_a_file_that_is_not_this_runs_checkpoint_is_refused_and_kept(run, text, 
     with pytest.raises(SystemExit, match="not a checkpoint"):
         run("--plain", "--checkpoint", text)
     assert text.read_bytes() == before
+
+
+def test_a_damaged_checkpoint_is_refused_with_the_cause_and_kept(run, tmp_path):
+    def assert_refused(cause):
+        before = path.read_bytes()
+        with pytest.raises(SystemExit, match=f"(?s)run.pt: .*{cause}"):
+            run("--plain", "--epochs=2", "--checkpoint", path)
+        assert path.read_bytes() == before
+
+    path = tmp_path / "run.pt"
+    run("--plain", "--epochs=1", "--checkpoint", path)
+    whole = path.read_bytes()
+    bias = torch.load(path)["model"]["bias"].numpy().tobytes()
+    for data, cause in [(whole[:-100], "cut short"), (whole.replace(bias, bias[::-1]), "checksum")]:
+        path.write_bytes(data)
+        assert_refused(cause)
+    for damage, cause in [
+        (lambda saved: saved.pop("random"), "lacks 'random'"),
+        (lambda saved: saved["progress"].pop("epoch"), "lacks 'epoch'"),
+        (lambda saved: saved["progress"].update(position=-4), "position is damaged"),
+        (lambda saved: saved["progress"]["state"].pop(), "state is damaged"),
+        (lambda saved: saved["progress"]["best_weights"].pop("bias"), "Missing key.*bias"),
+        (lambda saved: saved["optimizer"]["param_groups"][0].pop("best"), "lacks 'best'"),
+    ]:
+        damage(saved := torch.load(io.BytesIO(whole)))
+        torch.save(saved, path)
+        assert_refused(cause)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from .._budget import _current_journal
+from ._saved import Saved, load_checked
 
 _VERSION = 1
 
@@ -154,43 +155,63 @@ class Accumulator(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state and the open window."""
         windows = enumerate(self.state.get(parameter, {}) for parameter in self._parameters())
-        return {
+        sums = {index: window["sum"].clone() for index, window in windows if "sum" in window}
+        weights, last = self._weights, self.steps - 1
+        if len(weights) > self.steps:  # The optimizer's step has raised, or `steps` was lowered.
+            weights[last:] = [math.fsum(weights[last:])]
+        state = {
             "version": _VERSION,
             "optimizer": self._inner.state_dict(),
             "steps": self.steps,
-            "weights": self._weights,
-            "sums": {index: window["sum"].clone() for index, window in windows if "sum" in window},
+            "weights": weights,
+            "sums": sums,
         }
+        if any(weights) and not sums:
+            state["had_gradients"] = False  # Tells this window from one that has lost its sums.
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resumes from `state_dict`, its `steps` included. A bad one changes nothing."""
-        if not {"version", "optimizer", "steps", "weights", "sums"} <= state_dict.keys():
+        """Resumes from `state_dict`, its `steps` included.
+
+        A damaged state raises ValueError, and changes nothing.
+        """
+        saved = Saved(state_dict, "wholebatch.optim.Accumulator")
+        if "param_groups" in saved.mapping() and "optimizer" not in state_dict:
             raise ValueError(
                 "wholebatch.optim.Accumulator: this is not the state of an Accumulator. Load a "
                 "plain optimizer's state with accumulator.optimizer.load_state_dict."
             )
-        if state_dict["version"] != _VERSION:
+        if (version := saved["version"].integer(1)) != _VERSION:
             raise ValueError(
-                f"wholebatch.optim.Accumulator: the state has version {state_dict['version']!r}, "
+                f"wholebatch.optim.Accumulator: the state has version {version}, "
                 f"and this release reads version {_VERSION}. Upgrade wholebatch."
             )
-        parameters = dict(enumerate(self._parameters()))
-        state: dict[Any, Any] = {
-            "window": {"weights": list(map(_checked_weight, state_dict["weights"]))}
-        }
-        for index, summed in state_dict["sums"].items():
-            if (parameter := parameters.get(index)) is None or parameter.shape != summed.shape:
-                raise ValueError(
-                    f"wholebatch.optim.Accumulator: the state has a gradient of shape "
-                    f"{tuple(summed.shape)} for parameter {index}, which does not fit this "
-                    "optimizer. Give it the parameters that it had when the state was saved."
-                )
-            state[parameter] = {"sum": summed.to(parameter.device, _sum_type(parameter), copy=True)}
-        steps = int(state_dict["steps"])
-        self._inner.load_state_dict(state_dict["optimizer"])
+        steps = saved["steps"].integer(1)
+        window = _read_window(saved, self._parameters(), steps)
+        load_checked(self._inner, saved["optimizer"])
         self.steps = steps
         self.state.clear()
-        self.state.update(state)
+        self.state.update(window)
+
+
+def _read_window(saved: Saved, parameters: list[Tensor], steps: int) -> dict[Any, Any]:
+    """The `state` of an Accumulator that has the saved window."""
+    weights = [weight.amount() for weight in saved["weights"].elements()]
+    if len(weights) > steps:
+        saved["weights"].refuse(f"has {len(weights)} mini-batches, for a window of {steps}")
+    sums = saved["sums"].items()
+    if sums and not any(weights):
+        saved["weights"].refuse("has no weight above 0, although the window has gradients")
+    if any(weights) and not sums and saved.mapping().get("had_gradients") is not False:
+        saved["sums"].refuse("is empty, although the window has mini-batches")
+    state: dict[Any, Any] = {"window": {"weights": weights}}
+    for index, entry in sums:
+        if type(index) is not int or not 0 <= index < len(parameters):
+            saved["sums"].refuse(f"has the key {index!r}, which is the index of no parameter")
+        parameter = parameters[index]
+        summed = entry.tensor_like(parameter, "gradient").detach()
+        state[parameter] = {"sum": summed.to(parameter.device, _sum_type(parameter), copy=True)}
+    return state
 
 
 def _checked_weight(weight: SupportsFloat) -> float:

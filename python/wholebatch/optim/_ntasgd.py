@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
+from ._saved import Saved, states_of
+
 _FORMAT = 1
 
 
@@ -58,7 +60,7 @@ class NTASGD(Optimizer):
 
     @property
     def _trigger(self) -> dict[str, Any]:
-        # Every way of saving an optimizer keeps its groups, and some drop all else but `state`.
+        # It is stored in the first group, since some checkpointers save only groups and `state`.
         return self.param_groups[0]
 
     @property
@@ -142,22 +144,19 @@ class NTASGD(Optimizer):
             self._is_swapped = False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads what `state_dict` returned. The run then continues bit for bit."""
+        """Loads what `state_dict` returned. The run then continues bit for bit.
+
+        A damaged state raises ValueError, and changes nothing.
+        """
         self._require_raw_weights("load_state_dict")
-        groups = state_dict["param_groups"]
-        if (found := groups[0].get("format")) != _FORMAT:
-            cause = "another optimizer" if found is None else f"a newer version (format {found})"
-            raise ValueError(f"NTASGD.load_state_dict: this state was saved by {cause}.")
-        indices = [index for group in groups for index in group["params"]]
+        saved = Saved(state_dict, "NTASGD.load_state_dict")
+        averaging = _check_groups(saved["param_groups"])
         states = {}
-        for index, param in zip(indices, self._params(), strict=False):
-            if state := state_dict["state"].get(index):
-                if state["average"].shape != param.shape:
-                    raise ValueError(
-                        f"NTASGD.load_state_dict: parameter {index} has shape {tuple(param.shape)}"
-                        f", but its average has {tuple(state['average'].shape)}."
-                    )
-                states[param] = state | {"average": _as_average(state["average"], param)}
+        for param, state in states_of(saved, self.param_groups):
+            average = _as_average(state["average"].tensor_like(param, "average"), param)
+            states[param] = {**state.value, "average": average, "count": state["count"].integer(1)}
+            if not averaging:
+                state.refuse("has an average, although averaging has not started")
         # PyTorch would round the averages to the parameter's type, or share them with the source.
         super().load_state_dict(state_dict | {"state": {}})
         self.state.update(states)
@@ -171,6 +170,30 @@ class NTASGD(Optimizer):
                 f"NTASGD.{method}: the model holds the averaged weights. Move this call out of "
                 "`with optimizer.averaged():`."
             )
+
+
+def _check_groups(saved: Saved) -> bool:
+    """Checks the options and the trigger of saved groups. Returns whether averaging has started."""
+    if not (groups := saved.elements()):
+        saved.refuse("is empty")
+    trigger = groups[0]
+    if trigger.mapping().keys().isdisjoint({"format", "averaging"}):
+        raise ValueError("NTASGD.load_state_dict: this state was saved by another optimizer.")
+    if (found := trigger["format"].integer(1)) != _FORMAT:
+        raise ValueError(
+            f"NTASGD.load_state_dict: this state was saved by a newer version (format {found})."
+        )
+    for group in groups:
+        group["lr"].amount()
+        group["weight_decay"].amount()
+    recent = [loss.number() for loss in trigger["recent"].elements()]
+    interval = trigger["interval"].integer(0)
+    if has_best := trigger["best"].value is not None:
+        trigger["best"].number()
+    # A loss moves from `recent` into `best` only when `recent` is full.
+    if len(recent) > interval or (has_best and len(recent) < interval):
+        trigger["recent"].refuse(f"has {len(recent)} losses, for an interval of {interval}")
+    return trigger["averaging"].flag()
 
 
 def _as_average(values: Tensor, param: Tensor) -> Tensor:
