@@ -16,6 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import wholebatch as wb
+from wholebatch._text import read_text
 
 
 def paragraphs(text: str) -> list[str]:
@@ -26,7 +27,7 @@ def paragraphs(text: str) -> list[str]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
-        "--text", type=Path, help="a UTF-8 file, with blank lines between paragraphs"
+        "--text", type=Path, help="a text file, with blank lines between paragraphs"
     )
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--memory", default="1GiB", help="the budget (default: %(default)s)")
@@ -39,8 +40,8 @@ def main(argv: list[str] | None = None) -> None:
     if min(args.batch_size, args.steps, args.length - 1) < 1:
         parser.error("--batch-size and --steps must be 1 or more, and --length 2 or more")
     try:
-        text = args.text.read_text("utf-8") if args.text else "\n\n".join(topics.values())
-    except (OSError, UnicodeError) as error:
+        text = read_text(args.text) if args.text else "\n\n".join(topics.values())
+    except (OSError, ValueError) as error:
         parser.error(f"cannot read {args.text}: {error}")
     if not (corpus := paragraphs(text)):
         parser.error(f"{args.text} has no paragraph of two words or more")

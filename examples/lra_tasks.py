@@ -15,6 +15,8 @@ from pydoc_data.topics import topics
 import numpy as np
 from numpy.typing import NDArray
 
+from wholebatch._text import read_text
+
 #: Tokens of shape [rows, length], padded on the right, and a label for each row.
 Batch = tuple[NDArray[np.int32], NDArray[np.int64]]
 Sample = tuple[Sequence[int], int]
@@ -104,8 +106,15 @@ def _files_by_class(root: Path) -> list[list[Path]]:
     return classes
 
 
+def _read_document(path: Path) -> bytes:
+    try:
+        return read_text(path).encode()
+    except ValueError as error:
+        raise ValueError(f"cannot use {path}: {error}") from None
+
+
 def text(length: int, root: Path | None) -> Task:
-    """Documents as bytes. Without `root`, it is to tell Python's manual from its library."""
+    """Documents in UTF-8. Without `root`, it is to tell Python's manual from its library."""
     if root is None:
         sources = ("\n".join(topics.values()).encode(), inspect.getsource(argparse).encode())
         classes = [
@@ -114,7 +123,7 @@ def text(length: int, root: Path | None) -> Task:
         ]
     else:
         classes = [
-            [path.read_bytes()[:length] for path in files] for files in _files_by_class(root)
+            [_read_document(path)[:length] for path in files] for files in _files_by_class(root)
         ]
 
     def sample(rng: random.Random) -> Sample:

@@ -29,6 +29,7 @@ from transformers import (
 )
 
 import wholebatch as wb
+from wholebatch._text import read_text
 from wholebatch.meta import MAML
 
 WORDS = 4  # in a phrase
@@ -54,7 +55,7 @@ def load_model(name: str, *, tiny: bool) -> tuple[torch.nn.Module, Any]:
 
 def load_phrases(path: Path | None) -> list[list[str]]:
     """Cuts a text, by default Python's language reference, into phrases."""
-    text = path.read_text(encoding="utf-8") if path else " ".join(topics.values())
+    text = read_text(path) if path else " ".join(topics.values())
     words = re.findall(r"\w+", text.lower())
     return [words[end - WORDS : end] for end in range(WORDS, len(words) + 1, WORDS)]
 
@@ -117,7 +118,10 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     random.seed(args.seed)
     torch.manual_seed(args.seed)
-    phrases = load_phrases(args.text)
+    try:
+        phrases = load_phrases(args.text)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"cannot read {args.text}: {error}") from None
     if len(phrases) < args.support + args.batch_size:
         raise SystemExit(f"the text needs {WORDS * (args.support + args.batch_size)} words or more")
 

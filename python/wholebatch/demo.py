@@ -7,12 +7,10 @@ tokens, and the usual accumulation loop, which averages their mean losses, train
 """
 
 import argparse
-import codecs
 import multiprocessing
 import resource
 import sys
 import time
-import unicodedata
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import wholebatch as wb
+from wholebatch._text import read_text
 
 PADDING = 0
 LENGTH = 80
@@ -70,33 +69,6 @@ def wholebatch(model: nn.Module, tokens: Tensor, memory: str) -> float:
 
 
 WAYS = {"plain": plain, "accumulation loop": accumulation_loop, "wholebatch": wholebatch}
-
-
-def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", errors="replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data:
-        # In UTF-16, each Latin letter has a zero byte, and always on the same side.
-        for codec, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-            if data[high::2].count(0) > len(data) / 4 and data[low::2].count(0) <= len(data) / 200:
-                return data.decode(codec, errors="replace")
-        raise ValueError("it is not text, or is UTF-16 with no byte order mark. Save it as UTF-8")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        text = data.decode(errors="replace")
-    # A few damaged bytes do not make a UTF-8 file one of Windows.
-    damaged = text.count("\N{REPLACEMENT CHARACTER}")
-    is_utf8 = sum(not character.isascii() for character in text) >= 2 * damaged
-    return text if is_utf8 else data.decode("cp1252", errors="replace")
-
-
-def read_text(path: Path) -> str:
-    """However an editor saved it: with composed accents, and no byte order marks."""
-    text = decode(path.read_bytes()).replace("\N{BYTE ORDER MARK}", "").rstrip("\x1a")
-    return unicodedata.normalize("NFC", text)
 
 
 def read_lines(path: Path | None) -> list[bytes]:

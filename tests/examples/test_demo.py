@@ -35,6 +35,12 @@ def test_text_is_read_however_it_was_saved(tmp_path, data):
     assert demo.read_lines(tmp_path / "text") == ["Ça va, naïve café?".encode(), b"second line"]
 
 
+def test_the_only_accent_may_come_late_and_the_last_letter_may_be_cut(tmp_path):
+    for end, wanted in [("café".encode("cp1252"), "café"), ("é é é".encode()[:-1], "é é \ufffd")]:
+        (tmp_path / "text").write_bytes(b"plain words\n" * 30_000 + end)
+        assert demo.read_lines(tmp_path / "text")[-1] == wanted.encode()
+
+
 @pytest.mark.parametrize(("data", "cause"), [(b" \n", "no lines"), (b"PK\3\4\0", "not text")])
 def test_a_file_with_no_text_is_refused(tmp_path, capsys, data, cause):
     (tmp_path / "text").write_bytes(data)

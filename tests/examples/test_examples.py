@@ -1,6 +1,7 @@
 """Each example runs briefly on generated data, and gives the same figures however it is split."""
 
 import importlib
+import random
 import re
 import tarfile
 from pathlib import Path
@@ -81,6 +82,25 @@ def test_seq2seq_matches_plain_pytorch_and_generates(run, options):
     assert_same_figures("(?:support|query) loss", output, expected)
     assert output.splitlines()[-4:] == expected.splitlines()[-4:]
     assert " -> " in output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_the_examples_read_a_text_however_it_was_saved(run, tmp_path, monkeypatch, encoding):
+    pytest.importorskip("transformers")
+    gpt2, lra, seq2seq = map(
+        importlib.import_module, ("finetune_gpt2", "lra_tasks", "seq2seq_maml")
+    )
+    text = "Ça va, naïve\n\ncafé €5\n"
+    for name in ("a", "b"):
+        (path := tmp_path / name / "text.txt").parent.mkdir()
+        path.write_text(text, encoding, newline="\r\n")
+    assert seq2seq.load_phrases(path) == [["ça", "va", "naïve", "café"]]
+    assert lra.text(100, tmp_path).sample(random.Random(0))[0] == text.encode()
+    read = []
+    monkeypatch.setattr(gpt2, "paragraphs", read.append)
+    with pytest.raises(SystemExit):
+        run("finetune_gpt2", "--text", path)
+    assert read == [text]
 
 
 def test_seq2seq_takes_its_phrases_from_the_named_file(run, tmp_path):
