@@ -1,4 +1,4 @@
-"""Tells a fault from rounding, between what two runs of a step left behind."""
+"""Compares the outcomes of two runs of a step, and tells a fault from rounding."""
 
 import math
 import sys
@@ -10,13 +10,17 @@ from torch import Tensor
 
 #: What another order of sums usually changes, as a share of a tensor's norm.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 3e-5, torch.float16: 1e-2, torch.bfloat16: 1e-1}
-#: Times the tolerance and the norm of all gradients, the size of one that is zero in theory.
+#: A gradient is taken for rounding noise below `_NOISE * tolerance * the norm of all gradients`.
 _NOISE = 0.1
 
 # Note [Rounding]
+# Plain PyTorch can be the less accurate side. Its float32 softmax over a large vocabulary loses the
+# small terms of the sum, alike for nearby weights. So a value also passes if it matches a plain run
+# whose reductions and losses are taken in float64.
+#
 # Some steps magnify rounding far past any fixed tolerance, as when a ReLU flips in a deep network.
 # So a difference is held against what plain PyTorch does when its weights are nudged a little.
-NUDGE = 0.1  # Of the tolerance. In half precision a smaller one would be rounded away.
+NUDGE = 0.1  # Times the tolerance. In half precision a smaller one would be rounded away.
 _MARGIN = 4  # How many times the effect of the nudge still passes for rounding.
 _UNSTEADY = 0.1  # A step that moves by this share under the nudge can confirm nothing.
 
@@ -73,7 +77,7 @@ def _distance(a: Any, b: Any) -> float:
 
 
 def _norm(leaf: Any) -> float:
-    """That of the finite elements. Counts and indices have none, so they must match exactly."""
+    """The norm of the finite elements. It is 0 for integers, so that those must match exactly."""
     if isinstance(leaf, float) or (isinstance(leaf, Tensor) and tolerance_of(leaf.dtype)):
         return float(_widened(_dense(leaf)).nan_to_num(0, 0, 0).norm())
     return 0.0

@@ -1,6 +1,8 @@
 """Checks a user's own step against plain PyTorch."""
 
+import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,6 +38,33 @@ class _Precision(TorchFunctionMode):
                 return fn(*args)
 
         return call
+
+
+class _WideSums(TorchFunctionMode):
+    """Takes float32 reductions and losses in float64. See Note [Rounding]."""
+
+    _NAMES = re.compile(
+        r"(log_)?softmax|logsumexp|(nan)?(sum|mean)|cumsum|var|std|(linalg_)?(vector_)?norm"
+        r"|\w*cross_entropy\w*|kl_div|\w+_loss"
+    )
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        is_narrow = type(result) is Tensor and result.dtype == torch.float32
+        is_sum = self._NAMES.fullmatch(getattr(func, "__name__", ""))
+        if not is_narrow or not is_sum or kwargs.get("out") is not None:
+            return result
+        kwargs = {name: self._widened(value) for name, value in kwargs.items()}
+        return func(*map(self._widened, args), **kwargs).float()
+
+    @staticmethod
+    def _widened(value: object) -> object:
+        if isinstance(value, Tensor) and value.is_floating_point():
+            return value.double()
+        return torch.float64 if value is torch.float32 else value
 
 
 def _named(tree: Any, root: str) -> Iterator[tuple[str, Any]]:
@@ -106,7 +135,7 @@ def verify(
 
     Both runs start from the present state, which is put back afterwards: parameters, gradients,
     buffers, arguments, the state of optimizers that step, and the global random generators. Other
-    Python state is not, and `fn` is called up to four times. The batch must fit without a budget.
+    Python state is not, and `fn` is called up to five times. The batch must fit without a budget.
 
     Args:
         fn: The full-batch step.
@@ -133,11 +162,13 @@ def verify(
     options["random"] = "torch"
     start, precision = Start(model, args), _Precision()
 
-    def run_plain(nudge: float = 0) -> Outcome:
+    def run_plain(*, nudge: float = 0, wide_sums: bool = False) -> Outcome:
         with start.trial(), _wrappers.uncompiled():
             if nudge:
                 _nudge(model, nudge)
-            return _outcome(fn(*args), model, args, start)
+            with _WideSums() if wide_sums else contextlib.nullcontext():
+                result = fn(*args)
+            return _outcome(result, model, args, start)
 
     expected = run_plain()
     if memory is None and options.get("micro_batch") is None:
@@ -148,8 +179,12 @@ def verify(
         step = wrap(precision.watching(fn), memory, in_dims=in_dims, **options)
         actual = _outcome(step(*args), model, args, start)
 
-    if suspects := beyond(actual, expected, precision.tolerance):
-        nudged = run_plain(NUDGE * precision.tolerance)
-        judge(suspects, actual, expected, nudged, precision.tolerance)
+    tolerance = precision.tolerance
+    gaps = beyond(actual, expected, tolerance)
+    if gaps and tolerance >= tolerance_of(torch.float32):
+        still = beyond(actual, run_plain(wide_sums=True), tolerance)
+        gaps = {path: gap for path, gap in gaps.items() if path in still}
+    if gaps:
+        judge(gaps, actual, expected, run_plain(nudge=NUDGE * tolerance), tolerance)
     assert step.report is not None
     return step.report
