@@ -3,7 +3,7 @@
     python tools/fetch_learn2learn.py
 
 Its Cython extensions do not compile on Python 3.11 or later, so it cannot be installed. Its
-algorithms are pure Python, and tests/test_meta_peers.py loads them from the unpacked source.
+algorithms are pure Python, and tests/meta/test_meta_peers.py loads them from the source.
 pip reads the distribution's metadata, but builds and installs nothing. A second run does nothing.
 """
 

@@ -13,7 +13,7 @@ Parallel = Literal["batch", "tasks"] | None
 
 
 def split_each(batch: Tree, in_dims: Any) -> Tree:
-    """Splits each tensor on its own, since a host's batch may hold sets of several sizes.
+    """Splits each tensor on its own, since one batch may hold tensors of several lengths.
 
     `in_dims` is a `dim` of `split`. As in `wrap`, a name that a mapping leaves out gets 0.
     """
@@ -49,7 +49,7 @@ class Settings:
         self._parallel = parallel
 
     def parallel(self, processes: int) -> Parallel:
-        """How this many processes share a training step. None for one process."""
+        """The way in which the processes share a training step, or None if there is only one."""
         if processes > 1 and self._parallel is None:
             raise ValueError(
                 f"wholebatch: training runs in {processes} processes, so wrap needs to know how "

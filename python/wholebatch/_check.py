@@ -67,7 +67,7 @@ def _derivatives(
         torch.randn(output.shape, dtype=output.dtype, generator=generator).to(output.device)
         for output in live
     ]
-    if again:  # The second derivative then also runs the backward of the backward's linear part.
+    if again:  # So that the second derivative is also taken with respect to these.
         leaves.extend(weight.requires_grad_() for weight in weights)
     # As in a real step, each gradient has the batch where its output has.
     grads = [
@@ -82,7 +82,7 @@ def _assert_close(name: str, actual: Tensor | None, expected: Tensor | None, sla
         and (present := actual if expected is None else expected) is not None
     ):
         # Under any dispatch mode, PyTorch takes other formulas for a few gradients, such as that of
-        # prod. One of two equal formulas can have no derivative where the other's is zero.
+        # prod. One formula may then have no derivative where the other's is zero.
         actual, expected = (
             torch.zeros_like(present) if x is None else x for x in (actual, expected)
         )

@@ -1,4 +1,4 @@
-"""Process groups, as users hand them over."""
+"""Checks the process groups that users pass, and tells a group of a failure."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def checked_group(group: object, name: str) -> "ProcessGroup":
-    """`name` is the argument's, for the error."""
+    """`name` is the name of the argument, for the error message."""
     if dist.is_available() and isinstance(group, dist.ProcessGroup):
         return group
     if dist.is_available() and type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER:

@@ -1,7 +1,7 @@
 """What the adapters do to a host: the model or trainer whose loop calls the step.
 
 An adapter overrides methods on the host's instance. The host keeps its class, so subclasses work,
-and what it saves names nothing of ours. This module does not load PyTorch.
+and its checkpoints do not refer to wholebatch. This module does not load PyTorch.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ Method = Callable[..., Any]
 
 
 class _Override:
-    """Not a closure, since Lightning pickles its trainer to start processes."""
+    """An overridden method. A closure would not do, since Lightning pickles its trainer."""
 
     def __init__(self, owner: object, name: str, handler: Method) -> None:
         self.owner, self.name, self.handler = owner, name, handler
@@ -34,7 +34,7 @@ def override(owner: object, name: str, handler: Method) -> None:
 
 @contextlib.contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Gives an instance another attribute for a while."""
+    """Replaces an attribute of an instance until the `with` block ends."""
     members = vars(owner)
     before = {name: members[name]} if name in members else {}
     members[name] = value

@@ -1,4 +1,4 @@
-"""Turns the limits that a user sets into values that C++ can take. C++ judges them."""
+"""Turns the limits that a user sets into values that C++ can take. C++ validates them."""
 
 import math
 import numbers

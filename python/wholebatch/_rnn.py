@@ -35,7 +35,7 @@ def is_flat(weights: Mapping[str, Tensor]) -> bool:
 
 
 def laid_out_like(flat: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Differentiable copies of `values` in one new buffer, each where `flat` has its namesake.
+    """Differentiable copies of `values` in one new buffer, at the offsets that they have in `flat`.
 
     The rest is zero, since cuDNN reads biases even in a layer that has none.
     """

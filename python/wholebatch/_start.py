@@ -45,8 +45,8 @@ class Start:
         }
         self._optimizers: dict[Optimizer, dict[Any, Any]] = {}
         self._thread = threading.get_ident()
-        #: The gradient that each parameter first stepped by in this trial, which the step may then
-        #: have cleared. A small update would hardly show a wrong one.
+        #: Each parameter's gradient at the first optimizer step of this trial. The step may clear
+        #: it afterwards, and a small update alone would hardly show that it was wrong.
         self.first_grads: dict[int, Tensor | None] = {}
 
     @contextlib.contextmanager
@@ -93,7 +93,7 @@ class Start:
             optimizer.state.clear()
             optimizer.state.update(state)
         for tensor, memory, values, grad in self._saved.values():
-            # What did not change may be read-only, or expanded.
+            # Write only what changed, since the rest may be read-only or expanded.
             if memory.layout == torch.strided and not matches(memory, values).all():
                 memory.copy_(values)
             if tensor.is_leaf and not tensor.is_inference():

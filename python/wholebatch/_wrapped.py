@@ -9,7 +9,7 @@ Returned = TypeVar("Returned", covariant=True)
 
 
 class Wrapped(Protocol[Arguments, Returned]):
-    #: Of the last call that ended well.
+    #: The report of the last call that did not raise.
     report: Report | None
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned: ...

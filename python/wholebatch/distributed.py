@@ -70,7 +70,10 @@ def average_gradients(
 
 
 def _holder_of_copy(engine: _C.Engine, parameter: Tensor) -> Tensor:
-    """In a block a gradient may be pending, and a failure must find it as it was."""
+    """A stand-in for `parameter` whose `.grad` is a computed copy of its gradient.
+
+    In a block the gradient may be pending, and must be left unchanged in case the block fails.
+    """
     gradient = None if parameter.grad is None else engine.read(parameter.grad, "average_gradients")
     with unrecorded():
         holder = torch.empty((), dtype=parameter.dtype, device=parameter.device)

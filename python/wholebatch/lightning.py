@@ -183,7 +183,8 @@ def _postponed_logs(results: Any, parallel: Parallel) -> Iterator[None]:
     def postpone(fx: str, name: str, value: object, **options: Any) -> None:
         if parallel == "batch":
             options["sync_dist_fn"] = _already_global
-        if isinstance(value, Tensor) and results:  # An empty collection is never asked.
+        # Lightning asks an empty collection for no metrics, so the first value is logged at once.
+        if isinstance(value, Tensor) and results:
             postponed.append(functools.partial(log, fx, name, value, **options))
         else:
             log(fx, name, value, **options)
@@ -238,7 +239,8 @@ class _AveragedOnUse(TorchFunctionMode):
     def average(self, *_: object, is_look: bool = False) -> None:
         if self.is_averaged:
             return
-        # An empty gradient costs no bytes, and all processes get it if one has it.
+        # Two flags go along as empty gradients. They cost no bytes, and after the averaging a
+        # gradient exists on all processes if it existed on one.
         with unrecorded():
             looks, is_idle = flags = torch.empty(0), torch.empty(0)
             looks.grad = torch.empty(0) if is_look else None

@@ -165,7 +165,7 @@ class _Adapter:
         return 1 if name == "special_tokens_mask" else 0
 
     def _setting(self, name: str, default: Any) -> Any:
-        """A setting for padding, from the first that has it of those that the collator may use."""
+        """Looks for a padding setting in the objects that the collator may use, in their order."""
         collator, processor = self.trainer.data_collator, self.trainer.processing_class
         sources = (
             collator,

@@ -36,7 +36,7 @@ def _layout(share: Share) -> Layout | None:
 
 
 def join(*shares: Share) -> Share:
-    """The share that all these can be turned into. A whole value can become any."""
+    """The share to which all of these convert. A whole value converts to any share."""
     distinct = set(shares) - {None}
     if len(distinct) > 1:
         raise Unsplittable
@@ -123,7 +123,7 @@ class Body:
         return self._subgraph.graph, self._subgraph.roots[output]
 
     def flops(self) -> float:
-        """With the bytes that it moves, at what a byte costs in src/plan/cost.h."""
+        """Includes the bytes that it moves, each at the cost that src/plan/cost.h gives a byte."""
         avals = self._subgraph.graph.avals
         nodes = [node for node in self._nodes if not node.rule.is_view]
         moved = sum(total_bytes(avals[value]) for node in nodes for value in node.results)

@@ -129,7 +129,7 @@ class _Search:
             peak = self._measure(function, arrays, plan, budget)
             if peak <= budget or limit == least:
                 break
-            # What lies above the least grows with the micro-batch, by either count.
+            # Memory above the smallest plan's grows with the micro-batch, for the planner and XLA.
             floor = least + late
             share = (budget - floor) / (peak - floor) if budget > floor else 0
             if peak > _SAFETY * before:

@@ -92,7 +92,7 @@ def factor(
 
 @dataclass
 class Rule:
-    """What no factor names must stay whole."""
+    """The factors of an equation. A dimension that is in no factor must stay whole."""
 
     factors: list[Factor] = field(default_factory=list)
     #: For each result, where a factor is not in it.
@@ -100,7 +100,7 @@ class Rule:
     #: The sets of operands in which the primitive is jointly linear, so that inside a loop it can
     #: take partial sums for them.
     linear: Sequence[Collection[int]] = ()
-    #: Its one result only shows its one operand, and is made anew wherever it is used.
+    #: Its result is a view of its operand, and is made again wherever it is used.
     is_view: bool = False
     #: Partial sums pass through it and share one accumulator. See Note [Totals].
     merges: bool = False
@@ -135,7 +135,7 @@ class Piece:
     rows: Rows
 
     def shrink(self, size: int) -> int:
-        """What is left of a size that is a multiple of the factor's."""
+        """A size that is a multiple of the factor's, scaled down to this micro-batch."""
         return int(size) // self.cut.rows * self.rows.size
 
     def shrink_at(self, sizes: Sequence[int], dim: int) -> tuple[int, ...]:

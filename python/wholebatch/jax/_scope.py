@@ -62,7 +62,7 @@ class Scope:
         if node is not None and is_piece:
             return self.run(node, self._subgraph.cuts[node.index])[value - node.results[0]]
         if node is not None and node.rule.is_view and not exists:
-            # Cutting what a broadcast shows spares making it whole.
+            # Cut the operand of a broadcast, so that its whole result is never made.
             cut = None if layout is None else graph.cut_for_result(node, layout)
             if cut is not None or layout is None:
                 return self.run(node, cut)[0]

@@ -34,7 +34,7 @@ class _Trace(NamedTuple):
 
 
 def _is_input(constant: Array) -> bool:
-    """Whether something that the step closes over is passed in. Indices are worth knowing."""
+    """Whether a value that the step closes over becomes an input. Indices stay constants."""
     if not _device.is_concrete(constant):
         return True
     return isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jnp.inexact)
@@ -109,7 +109,7 @@ class _Step:
     def prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Callable[[], Any], Report]:
-        """Plans a call. Returns what makes it, and its report."""
+        """Plans a call. Returns the function that runs it, and its report."""
         modules, (args, kwargs) = _nnx.take_modules((args, kwargs))
         trace = self._trace(Arguments(self._in_axes, args, kwargs, _nnx.split(modules)))
         key = (trace.closed.jaxpr, tuple(trace.axes), _device.device_of(trace.arrays).platform)

@@ -60,5 +60,5 @@ class Adapter:
             kinds.append(model.metrics_variables)
         for variables, values in zip(kinds, state, strict=True):
             for variable, value in zip(variables, values, strict=True):
-                if not value.is_deleted():  # A step that has run was given their memory.
+                if not value.is_deleted():  # A step that has run has donated its inputs.
                     variable.assign(value)

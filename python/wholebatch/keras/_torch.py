@@ -126,7 +126,7 @@ def _update_after(model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _update_inside(model: Any) -> Iterator[None]:
-    """Gives real state to optimizers that the step builds: they stay built if it fails."""
+    """Runs the update in the block. Optimizers are built unrecorded, to outlive a failure."""
     with contextlib.ExitStack() as stack:
         for optimizer in optimizers_of(model):
             if not optimizer.built:

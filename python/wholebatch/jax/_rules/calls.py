@@ -61,7 +61,7 @@ def _device_put(call: Call) -> Rule | list[Value]:
 
 @rule_for("optimization_barrier")
 def _barrier(call: Call) -> Rule | list[Value]:
-    """Each result is its operand. Those that share a batch stay together, and the others part."""
+    """Each result is its operand. Operands that share a batch are cut together."""
     graph = call.graph
     if len(call.values) == 1:
         return Rule(all_but(call, ()), linear=[[0]], in_place=True)

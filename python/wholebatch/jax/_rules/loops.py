@@ -43,12 +43,12 @@ def _moved(share: Share, by: int) -> Share:
 
 
 def _as_used(share: Share, uses: set[Layout | None]) -> Share:
-    """A whole operand that is only ever read by rows may as well arrive so."""
+    """Passes a whole operand by micro-batch if the body only ever reads it that way."""
     return next(iter(uses)) if share is None and len(uses) == 1 else share
 
 
 def _settled(body: Body, shares: list[Share], carried: range) -> list[Share]:
-    """One step towards shares that a loop's carry has both before and after its body."""
+    """One iteration of the search for shares that a carry has both before and after the body."""
     updated = list(shares)
     for output, index in enumerate(carried):
         updated[index] = join(shares[index], body.outputs[output])
@@ -58,7 +58,7 @@ def _settled(body: Body, shares: list[Share], carried: range) -> list[Share]:
 
 
 def _origins(call: Call, carried: range) -> Iterator[Origin | None]:
-    """A scan's body can so tell what its indices count. See Note [Counting columns]."""
+    """The value behind each input of a scan's body, if known. See Note [Counting columns]."""
     for index, value in enumerate(call.values):
         node = call.graph.producers.get(value)
         if index < carried.start:
