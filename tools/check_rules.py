@@ -4,7 +4,8 @@
 
 Each sample runs in float64 with one dimension after another as the batch, in uneven pieces,
 forward, backward and double backward. The ATen calls that it makes are then checked alone, which
-splits a backward operator along dimensions that its forward never would.
+splits a backward operator along dimensions that its forward never would. Both are repeated on
+permuted and channels-last operands, and results must have PyTorch's strides as well as its values.
 
 Importing the OpInfos changes PyTorch's global state, so this runs in a process of its own.
 """
@@ -19,6 +20,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import rule_samples
 import torch
@@ -32,6 +34,8 @@ from wholebatch._check import Axis, Case, Outcome
 UNINITIALISED = ("empty", "new_empty", "resize")
 #: They pass their backward something that has no meaning alone.
 OPAQUE = ("_ctc_loss", "mkldnn_rnn_layer")
+#: Their kernels read by pointer, whatever the strides.
+NEED_THEIR_STRIDES = ("flash_attention", "fractional_max_pool3d_backward")
 SKIPPED = (*UNINITIALISED, "jiterator")  # That needs a GPU.
 #: They fail by themselves when the batch changes the order of sums, with no rule at fault: a
 #: singular vector of a repeated value is arbitrary, and so is the rank of a singular matrix.
@@ -64,10 +68,11 @@ class Effort:
     samples: int  #: Of one OpInfo.
     axes: int  #: Of one sample.
     calls: int  #: Of one ATen overload.
+    layouts: int  #: Of one sample or call.
 
 
-QUICK = Effort(samples=1, axes=3, calls=2)
-FULL = Effort(samples=16, axes=8, calls=24)
+QUICK = Effort(samples=1, axes=3, calls=2, layouts=2)
+FULL = Effort(samples=16, axes=8, calls=24, layouts=4)
 
 
 class CallLog(TorchDispatchMode):
@@ -104,7 +109,7 @@ class Checker:
     def check(self, name: str, case: Case, order: int, axis: Axis) -> Outcome | None:
         self.checks += 1
         try:
-            outcome = case.check(order, axis)
+            outcome = case.check(order, axis, strides=case.reference is None)
         except Exception as error:
             shown = _trees.map_tensors(lambda tensor: tensor.shape, (case.args, case.kwargs))
             self.failures.append(f"{name}{shown}, {axis}, order {order}: {error!s:.400}")
@@ -123,6 +128,14 @@ class Checker:
                 seen.add(shapes)
                 for axis in axes + rng.sample(merged, min(2, len(merged))):
                     self.check(str(call.function), call, 0, axis)
+                self.check_layouts(str(call.function), call, rng, highest_order=0)
+
+    def check_layouts(self, name: str, case: Case, rng: random.Random, highest_order: int) -> None:
+        for variant in itertools.islice(layouts_of(name, case, rng), self.effort.layouts):
+            variant.highest_order = highest_order
+            with contextlib.suppress(RuntimeError):  # PyTorch itself refuses it.
+                order = min(variant.orders()[0], highest_order)
+                self.check(name, variant, order, rng.choice(list(variant.axes())))
 
     def check_own(self, name: str, case: Case) -> None:
         # A call that a CPU can run only by its lowering needs the batch in its input.
@@ -141,7 +154,9 @@ class Checker:
             axes = [*case.axes(), *case.axes(merged=True)]
             for i, axis in enumerate(rng.sample(axes, min(len(axes), self.effort.axes))):
                 self.check(name, case, orders[-1 - i % len(orders)], axis)
-            for variant in variants_of(info, case):
+            self.check_layouts(name, case, rng, highest_order=1)
+            if info.inplace_variant is not None and isinstance(case.args[0], torch.Tensor):
+                variant = Case(partial(in_place, info), case.args, case.kwargs)
                 with contextlib.suppress(RuntimeError):  # PyTorch itself refuses it.
                     self.check(name, variant, variant.orders()[0], rng.choice(list(case.axes())))
             self.check_calls_of(case, orders[0], rng)
@@ -166,22 +181,37 @@ def counts_for_coverage(info) -> bool:
     return is_common and info.supports_autograd
 
 
-def variants_of(info, case: Case) -> Iterator[Case]:
-    """The same call with the dimensions in the opposite order in memory, and in place."""
+def in_place(info, tensor: torch.Tensor, *args, **kwargs) -> torch.Tensor:
+    return info.inplace_variant(tensor.clone(), *args, **kwargs)
 
-    def reordered(tensor: torch.Tensor) -> torch.Tensor:
-        order = range(tensor.dim())[::-1]
-        copy = tensor.detach().permute(*order).contiguous().permute(*order) if order else tensor
-        return copy.requires_grad_(tensor.requires_grad)
 
-    def in_place(tensor: torch.Tensor, *args, **kwargs) -> torch.Tensor:
-        return info.inplace_variant(tensor.clone(), *args, **kwargs)
+def reversed_dims(rank: int) -> list[int]:
+    return list(range(rank))[::-1]
 
-    is_strided = all(tensor.layout == torch.strided for tensor in case.tensors())
-    if is_strided and "flash_attention" not in info.name:  # It needs the last stride to be 1.
-        yield Case(info.op, *_trees.map_tensors(reordered, (case.args, case.kwargs)))
-    if info.inplace_variant is not None and isinstance(case.args[0], torch.Tensor):
-        yield Case(in_place, case.args, case.kwargs)
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1] if rank > 2 else list(range(rank))
+
+
+def reordered(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """A copy that has these dimensions from the outermost to the innermost in memory."""
+    copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor.detach())
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def layouts_of(name: str, case: Case, rng: random.Random) -> Iterator[Case]:
+    """The same call with other strides: first for all of its tensors, and then for one."""
+    tensors = case.tensors()
+    if any(word in name for word in NEED_THEIR_STRIDES) or any(
+        tensor.layout != torch.strided for tensor in tensors
+    ):
+        return
+    for chosen in (tensors, [rng.choice(tensors)])[: len(tensors)]:
+        for order in (reversed_dims, channels_last):
+            copies = {id(x): reordered(x, order(x.dim())) for x in chosen}
+            if any(copies[id(x)].stride() != x.stride() for x in chosen):
+                swap = partial(lambda copies, x: copies.get(id(x), x), copies)
+                yield Case(case.function, *_trees.map_tensors(swap, (case.args, case.kwargs)))
 
 
 def cases_of(info, preferred: torch.dtype, rng: random.Random) -> Iterator[Case]:

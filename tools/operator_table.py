@@ -43,16 +43,17 @@ at the end of the block.
 ## Half precision
 
 Partial results of float16 and bfloat16 are made and summed in float32, and only their total is
-rounded. Running products and log-sum-exps are held in float64. Your own operators make their partial
-sums in their own dtype.
+rounded. Running products and log-sum-exps are held in float64. Your own operators make their
+partial sums in their own dtype.
 
 ## How they are checked
 
 `make check-rules` runs PyTorch's OpInfo samples, and others where those have none, in float64. One
 dimension after another is taken as the batch and cut into uneven pieces. The result and its first
-and second derivatives are compared with plain PyTorch. The check fails if a rule or a lowering is
-never really used. `make test` runs a part of it, and requires that 90 % of the differentiable
-`nn.functional` entries, and of the common tensor methods, split along the batch in both directions.
+and second derivatives are compared with plain PyTorch, and so are the result's strides, on permuted
+and channels-last operands too. The check fails if a rule or a lowering is never really used.
+`make test` runs a part of it, and requires that 90 % of the differentiable `nn.functional` entries,
+and of the common tensor methods, split along the batch in both directions.
 
 ## On a GPU
 

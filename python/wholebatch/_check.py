@@ -105,6 +105,21 @@ def _assert_close(name: str, actual: Tensor | None, expected: Tensor | None, sla
     )
 
 
+def _assert_same_strides(name: str, actual: Tensor | None, expected: Tensor | None) -> None:
+    """They decide whether `reshape` makes a view or a copy."""
+    if actual is None or expected is None or expected.layout != torch.strided:
+        return
+    found, wanted = (_memory_order(tensor) for tensor in (actual, expected))
+    if found != wanted and expected.numel() > 0:
+        raise AssertionError(
+            f"{name} has the strides {actual.stride()} in place of {expected.stride()}"
+        )
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    return sorted((dim for dim, size in enumerate(tensor.shape) if size > 1), key=tensor.stride)
+
+
 @dataclass
 class Case:
     """A call to be checked. `reference` stands in for a function that only runs in a block."""
@@ -172,8 +187,11 @@ class Case:
                     orders.append(order)
         return orders or [0]
 
-    def check(self, order: int, axis: Axis) -> Outcome:
-        """Raises `AssertionError` unless pieces along the axis give the unsplit results."""
+    def check(self, order: int, axis: Axis, *, strides: bool = False) -> Outcome:
+        """Raises `AssertionError` unless pieces along the axis give the unsplit results.
+
+        With `strides`, the results must also order their dimensions in memory as PyTorch's do.
+        """
         runs: list[tuple[Results, budget]] = []
         uses = _C.uses_during(lambda: runs.append(self.run_split(order, axis, axis.micro_batch)))
         actual, block = runs[0]
@@ -189,6 +207,11 @@ class Case:
         slack = max((_TOLERANCES.get(item.dtype, 2e-2) for item in floats), default=0.0)
         for name, value in expected.items():
             _assert_close(name, actual[name], value, slack)
+        if strides:
+            plain = self.run_plain(0) if is_random else expected
+            for name, value in plain.items():
+                if name.startswith(_ORDERS[0]):
+                    _assert_same_strides(name, actual[name], value)
         return Outcome({op.name for op in block.report.whole_ops}, uses)
 
 

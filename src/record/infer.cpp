@@ -173,8 +173,12 @@ bool is_scalar_data(const rules::Call& call, const OperatorInfo& info, size_t ar
   return (inner.empty() ? type : inner[0])->kind() == c10::TypeKind::NumberType;
 }
 
-std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const OperatorInfo& info,
-                                           std::vector<int32_t> counters) {
+namespace {
+
+/// With no `returns`, it asks the meta kernel.
+std::shared_ptr<const Kernel> make_kernel(const rules::Call& call, const OperatorInfo& info,
+                                          std::vector<int32_t> counters,
+                                          std::optional<Stack> returns) {
   auto kernel = std::make_shared<Kernel>();
   kernel->name = info.name;
   kernel->call.op = call.op();
@@ -190,7 +194,9 @@ std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const Operat
       std::ranges::none_of(kernel->call.operand_types,
                            [](const TensorType& type) { return type.element.device.is_meta(); });
   if (leaves_data || call.flag("pin_memory") ||
-      !take_returns(*kernel, call.op().schema(), run_meta(*kernel, call, info, device), device)) {
+      !take_returns(*kernel, call.op().schema(),
+                    returns ? std::move(*returns) : run_meta(*kernel, call, info, device),
+                    device)) {
     return nullptr;
   }
   if (info.entry->describe) {
@@ -205,6 +211,15 @@ std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const Operat
   rules::mark_ties(call, *kernel);
   kernel->accumulates = kernel->implementation.accumulate != nullptr;
   return kernel;
+}
+
+}  // namespace
+
+std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const OperatorInfo& info,
+                                           std::vector<int32_t> counters) {
+  const std::shared_ptr<const Kernel> kernel = make_kernel(call, info, counters, std::nullopt);
+  std::optional<Stack> corrected = kernel ? corrected_returns(*kernel, call, info) : std::nullopt;
+  return corrected ? make_kernel(call, info, std::move(counters), std::move(corrected)) : kernel;
 }
 
 }  // namespace wholebatch::record

@@ -58,6 +58,25 @@ bool has_data(const at::Tensor& tensor) {
   return !tensor.is_meta();
 }
 
+/// Whether some dimension lies inside one that comes after it.
+bool is_permuted(const TensorType& type) {
+  int64_t outer = INT64_MAX;
+  for (int dim = 0; dim < type.geometry.rank(); ++dim) {
+    const int64_t stride = type.geometry.strides[dim];
+    if (type.geometry.sizes[dim] > 1 && stride > 0 && stride > std::exchange(outer, stride)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+/// Reductions, products and `cat` read any strides too.
+bool is_elementwise(const Kernel& kernel, const rules::Call& call) {
+  return kernel.implementation.method == Implementation::Method::Call &&
+         kernel.implementation.takes_any_strides && kernel.flops == 0 && call.index("dim") < 0 &&
+         !kernel.results.empty() && kernel.results[0].geometry.rank() > 1;
+}
+
 class Miniature {
  public:
   /// How a rule labels the operands depends on the results at most through their rank, so the first
@@ -213,6 +232,25 @@ bool can_try_miniature(const rules::Call& call, const OperatorInfo& info) {
 
 Stack returns_by_miniature(const rules::Call& call, const OperatorInfo& info) {
   return Miniature(call, info).returns();
+}
+
+std::optional<Stack> corrected_returns(const Kernel& kernel, const rules::Call& call,
+                                       const OperatorInfo& info) {
+  if (!is_elementwise(kernel, call) || !kernel.call.written.empty() || info.custom ||
+      std::ranges::none_of(kernel.call.operand_types, is_permuted)) {
+    return std::nullopt;
+  }
+  Stack returns;
+  try {
+    const KernelScope scope;
+    returns = returns_by_miniature(call, info);
+  } catch (const c10::Error&) {
+    return std::nullopt;  // The kernel will say what is wrong when it runs.
+  }
+  const ir::Geometry real = geometry_of(tensor_at(returns, kernel.call.return_positions.at(0)));
+  const ir::Geometry& inferred = kernel.results[0].geometry;
+  const bool differs = real.sizes == inferred.sizes && !real.same_arrangement(inferred);
+  return differs ? std::optional(std::move(returns)) : std::nullopt;
 }
 
 }  // namespace wholebatch::record

@@ -73,6 +73,12 @@ at::ScalarType parameter_dtype(const Call& call) {
   return call.tensor("input").scalar_type();
 }
 
+/// The CPU's kernels return either format of images, and no other order of dimensions.
+Tensor in_format_of(const Tensor& input, const Tensor& result) {
+  return input.is_cpu() && result.defined() ? result.contiguous(input.suggest_memory_format())
+                                            : result;
+}
+
 std::tuple<Tensor, Tensor> running_statistics(const Call& call, double eps, at::ScalarType dtype) {
   return {cast(call.tensor("running_mean"), dtype),
           (cast(call.tensor("running_var"), dtype) + eps).rsqrt()};
@@ -99,8 +105,9 @@ Returns batch_norm(const Call& call, double momentum, double eps) {
   } else {
     std::tie(mean, invstd) = running_statistics(call, eps, dtype);
   }
-  const Tensor output = ops::batch_norm_apply(input, mean, invstd, call.optional_tensor("weight"),
-                                              call.optional_tensor("bias"));
+  const Tensor output =
+      in_format_of(input, ops::batch_norm_apply(input, mean, invstd, call.optional_tensor("weight"),
+                                                call.optional_tensor("bias")));
   if (!training) {
     const auto options = input.options().dtype(parameter_dtype(call));
     return Stack{output, at::empty({0}, options), at::empty({0}, options)};
@@ -129,7 +136,8 @@ Returns batch_norm_backward(const Call& call, const Tensor& grad, std::array<con
   } else if (wanted[0]) {
     input_grad = ops::batch_norm_apply(grad, at::zeros_like(mean), invstd, weight, std::nullopt);
   }
-  return Stack{input_grad, wanted[1] ? cast(weight_sum, parameter_dtype(call)) : Tensor(),
+  return Stack{in_format_of(input, input_grad),
+               wanted[1] ? cast(weight_sum, parameter_dtype(call)) : Tensor(),
                wanted[2] ? cast(bias_sum, parameter_dtype(call)) : Tensor()};
 }
 

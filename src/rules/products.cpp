@@ -1,7 +1,6 @@
 // Matrix products and convolutions.
 
 #include <ATen/Context.h>
-#include <ATen/ops/empty.h>
 
 #include "rules/table.h"
 
@@ -171,22 +170,6 @@ Returns lower_convolution_backward(const Call& call, Tracer& /*tracer*/) {
   return returns;
 }
 
-/// The kernels answer in channels-last if either operand is so, and the meta kernels do not.
-void fix_convolution(const Call& call, at::Device /*device*/, Stack& returns) {
-  at::MemoryFormat format = call.tensor("input").suggest_memory_format();
-  if (format == at::MemoryFormat::Contiguous) {
-    format = call.tensor("weight").suggest_memory_format();
-  }
-  for (size_t i = 0; i < returns.size(); ++i) {
-    if (call.has("output_mask") && !call["output_mask"].toBoolList()[i]) {
-      returns[i] = at::Tensor();
-    } else if (i < 2) {
-      const at::Tensor result = returns[i].toTensor();
-      returns[i] = at::empty(result.sizes(), result.options(), format);
-    }
-  }
-}
-
 }  // namespace
 
 void add_products(Table& table) {
@@ -202,10 +185,9 @@ void add_products(Table& table) {
   table.rule({"_trilinear"}, trilinear);
   table.rule({"_cdist_forward", "_euclidean_dist"}, distances("~x1:.m_ ~x2:.n_ -> .mn"));
   table.rule({"_cdist_backward"}, distances("0:.mn ~x1:.m_ ~x2:.n_ cdist:.mn -> +.m_"));
-  table["convolution"] = {.describe = convolution, .fix_returns = fix_convolution};
+  table.rule({"convolution"}, convolution);
   table["convolution_backward"] = {.describe = convolution_backward,
-                                   .lower = lower_convolution_backward,
-                                   .fix_returns = fix_convolution};
+                                   .lower = lower_convolution_backward};
 }
 
 }  // namespace wholebatch::rules

@@ -112,7 +112,8 @@ Returns lower_bernoulli(const Call& call, Tracer& tracer) {
   }
   const Tensor valid = ops::in_range(p, 0, 1, "bernoulli expects all elements of p in [0, 1]");
   const Tensor hits = uniform_like(call, p.expand(self.sizes())).lt(valid);
-  return Stack{call.op().schema().is_mutable() ? self.copy_(hits) : hits.to(self.scalar_type())};
+  const bool in_place = call.op().schema().is_mutable();
+  return Stack{(in_place ? self : at::empty_like(self, at::MemoryFormat::Contiguous)).copy_(hits)};
 }
 
 Returns lower_normal(const Call& call, Tracer& tracer) {

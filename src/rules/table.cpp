@@ -75,9 +75,10 @@ const Entry& Table::find(const c10::OperatorHandle& op) const {
 const Table& table() {
   static const Table& table = *[] {
     auto* filled = new Table;
-    for (const auto add : {add_pointwise, add_factories, add_movement, add_indexing, add_reductions,
-                           add_products, add_linalg, add_layers, add_attention, add_recurrent,
-                           add_norms, add_losses, add_random, add_direct, add_checks, add_heap}) {
+    for (const auto add :
+         {add_pointwise, add_factories, add_movement, add_indexing, add_reductions, add_products,
+          add_linalg, add_layers, add_attention, add_recurrent, add_norms, add_losses, add_random,
+          add_direct, add_checks, add_heap, add_strides}) {
       add(*filled);
     }
     filled->finish();

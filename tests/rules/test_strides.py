@@ -1,0 +1,64 @@
+"""Placeholders have the strides of PyTorch's results, so `reshape` aliases just where it would."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import wholebatch as wb
+from support import assert_exact
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def backwards(x):
+    order = range(x.dim())[::-1]
+    return x.permute(*order).contiguous().permute(*order)
+
+
+def convolve(x, spatial, layout=torch.Tensor.contiguous):
+    x = {1: x.flatten(2), 2: x, 3: x.unflatten(3, (2, 3))}[spatial]
+    weight = layout(x.new_ones(5, x.size(1), *[2] * spatial))
+    return getattr(F, f"conv{spatial}d")(x, weight)
+
+
+CALLS = {
+    "index": lambda x: torch.ones(3, 2)[x.gt(0).long()],
+    "xlogy": lambda x: torch.xlogy(x, x.contiguous().abs()),
+    "copysign": lambda x: torch.copysign(x.contiguous(), x),
+    "power of a number": lambda x: 2**x,
+    "logsigmoid": F.logsigmoid,
+    "reflect": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+    "pixel_shuffle": lambda x: F.pixel_shuffle(x, 2),
+    "batch_norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "batch_norm of sequences": lambda x: F.batch_norm(x.flatten(2), None, None, training=True),
+    "bernoulli": lambda x: torch.bernoulli(x.sigmoid()),
+    "conv1d": lambda x: convolve(x, 1),
+    "conv1d with a permuted weight": lambda x: convolve(x, 1, channels_last),
+    "conv2d": lambda x: convolve(x, 2),
+    "conv3d": lambda x: convolve(x, 3),
+    "fft2": torch.fft.fft2,
+    "rfftn": lambda x: torch.fft.rfftn(x, dim=(3, 1)),
+    "irfftn": lambda x: torch.fft.irfftn(x, dim=(1, 2, 3)),
+    "svd": lambda x: torch.linalg.svd(x).Vh,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last, backwards])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_result_has_the_strides_of_the_real_kernel(name, layout, dtype):
+    x = layout(torch.randn(7, 8, 5, 6, dtype=dtype))
+    with wb.budget(micro_batch=3):
+        strides = CALLS[name](wb.split(x)).stride()
+    assert strides == CALLS[name](x).stride()
+
+
+def test_a_write_to_a_reshaped_lookup_goes_to_a_copy(float64):
+    def step(table, tokens):
+        rows = table[wb.split(tokens).T]
+        rows.reshape(-1, 3).mul_(2)
+        return rows.sum()
+
+    assert_exact(step, torch.randn(5, 3), torch.randint(5, (6, 4)), micro_batch=2)
