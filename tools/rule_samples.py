@@ -369,6 +369,7 @@ def assertions() -> Samples:
     """Calls whose gradients take no kernel that would check the indices."""
     x, index, source = real(5, 3), integers(3, 5, 2), real(5, 2).detach()
     yield "index_add", case(torch.index_add, x, 1, index[0], source)
+    yield "index_copy", case(torch.index_copy, x, 1, torch.tensor([2, 0]), source)
     yield "scatter_add", case(torch.scatter_add, x, 1, index, source)
     yield "scatter_reduce", case(torch.scatter_reduce, x, 1, index, source, "sum")
     yield "put", case(torch.put, x, index, source, accumulate=True)

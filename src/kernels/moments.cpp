@@ -110,6 +110,17 @@ bool has_samples_as_rows(const at::Tensor& self, at::IntArrayRef dims) {
   return columns >= kVector;
 }
 
+bool keeps_only_channels(const at::Tensor& self, at::IntArrayRef dims) {
+  return Planes::suit(self) && std::ssize(dims) + 1 == self.dim() &&
+         std::ranges::find(dims, 1) == dims.end();
+}
+
+/// It has the range of the dtype in which PyTorch's `std` squares deviations.
+at::ScalarType deviation_dtype(const at::Tensor& self) {
+  return self.is_cpu() && self.scalar_type() == at::kFloat ? at::kDouble
+                                                           : at::toOpMathType(self.scalar_type());
+}
+
 at::Tensor moments_kernel(const at::Tensor& self, at::IntArrayRef dims) {
   std::vector<int64_t> sizes{3};
   int64_t count = 1;
@@ -124,7 +135,7 @@ at::Tensor moments_kernel(const at::Tensor& self, at::IntArrayRef dims) {
   if (self.is_meta()) {
     return out;
   }
-  if (Planes::suit(self) && sizes.size() == 2 && std::ranges::find(dims, 1) == dims.end()) {
+  if (keeps_only_channels(self, dims)) {
     AT_DISPATCH_FLOATING_TYPES(self.scalar_type(), "moments", [&] {
       channel_moments<scalar_t>(self, out.mutable_data_ptr<double>());
     });
@@ -138,7 +149,8 @@ at::Tensor moments_kernel(const at::Tensor& self, at::IntArrayRef dims) {
     return out;
   }
   // Two passes. The second also finds what rounding took from the first one's mean.
-  const at::Tensor deviations = self.to(moments_dtype(self), /*non_blocking=*/false, /*copy=*/true);
+  const at::Tensor deviations =
+      self.to(deviation_dtype(self), /*non_blocking=*/false, /*copy=*/true);
   const at::Tensor rough = deviations.mean(dims, /*keepdim=*/true);
   deviations.sub_(rough);
   const at::Tensor rest = deviations.sum(dims).to(at::kDouble) / count;
@@ -155,9 +167,10 @@ at::Tensor moments(const at::Tensor& self, at::IntArrayRef dims) {
   return op.call(self, dims);
 }
 
-at::ScalarType moments_dtype(const at::Tensor& self) {
-  return self.is_cpu() && self.scalar_type() == at::kFloat ? at::kDouble
-                                                           : at::toOpMathType(self.scalar_type());
+int64_t moments_workspace(const at::Tensor& self, at::IntArrayRef dims) {
+  return keeps_only_channels(self, dims) || has_samples_as_rows(self, dims)
+             ? 0
+             : self.numel() * static_cast<int64_t>(c10::elementSize(deviation_dtype(self)));
 }
 
 void merge_moments(const at::Tensor& total, const at::Tensor& part) {

@@ -29,8 +29,8 @@ at::Tensor in_range(const at::Tensor& self, double low, double high, std::string
 
 /// Count, mean and sum of squared deviations over `dims`, stacked along a new first dimension.
 at::Tensor moments(const at::Tensor& self, at::IntArrayRef dims);
-/// The dtype in which deviations are squared. It has the range of the one that `std` uses.
-at::ScalarType moments_dtype(const at::Tensor& self);
+/// The bytes of its temporary. `self` needs no data.
+int64_t moments_workspace(const at::Tensor& self, at::IntArrayRef dims);
 /// Makes `total` the moments of its own samples and those of `part` together. Not an operator.
 void merge_moments(const at::Tensor& total, const at::Tensor& part);
 

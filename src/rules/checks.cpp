@@ -144,7 +144,7 @@ void add_checks(Table& table) {
       };
     }
   };
-  assert_first({"index_add", "scatter_add", "scatter_reduce"}, assert_along_dim);
+  assert_first({"index_add", "index_copy", "scatter_add", "scatter_reduce"}, assert_along_dim);
   assert_first({"put"}, assert_flat);
   assert_first({"index_put"}, assert_each_dim);
   assert_first({"masked_scatter"}, assert_enough_source);

@@ -39,6 +39,13 @@ struct Draw {
   double b = 0;
 };
 
+double largest_finite(at::ScalarType dtype) {
+  if (dtype == at::kHalf) {
+    return std::numeric_limits<at::Half>::max();
+  }
+  return dtype == at::kDouble ? Limits::max() : std::numeric_limits<float>::max();
+}
+
 /// Arguments that fail this go to PyTorch's own kernel, which says what is wrong with them.
 bool is_valid(Draw draw, const Tensor& self) {
   constexpr double kLargestExactInteger = 0x1p40;
@@ -47,7 +54,8 @@ bool is_valid(Draw draw, const Tensor& self) {
     case Distribution::Bernoulli:
       return draw.a >= 0 && draw.a <= 1 && !self.is_complex();
     case Distribution::Uniform:
-      return real && draw.a <= draw.b && std::isfinite(draw.b - draw.a);
+      return real && draw.a <= draw.b &&
+             std::max({-draw.a, draw.b, draw.b - draw.a}) <= largest_finite(self.scalar_type());
     case Distribution::Normal:
       return real && draw.b >= 0;
     case Distribution::Exponential:
@@ -55,7 +63,8 @@ bool is_valid(Draw draw, const Tensor& self) {
     case Distribution::Integer:
       return draw.a < draw.b && std::max(-draw.a, draw.b) <= kLargestExactInteger &&
              !self.is_complex() &&
-             (self.scalar_type() == at::kLong || (draw.a >= 0 && draw.b <= INT8_MAX));
+             (self.scalar_type() == at::kLong ||
+              (draw.a >= 0 && draw.b <= (self.scalar_type() == at::kBool ? 2 : INT8_MAX)));
   }
   return false;
 }

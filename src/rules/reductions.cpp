@@ -70,9 +70,8 @@ void moments(Builder& builder) {
   labels.insert(labels.begin(), Builder::kWhole);
   builder.label_operand(0, labels_except(self.rank()));
   builder.label_result(0, labels, Combiner::Moments);
-  const auto dtype = ops::moments_dtype(builder.tensor("self"));
   builder.kernel().operands[0].workspace =
-      self.numel() * static_cast<int64_t>(c10::elementSize(dtype));
+      ops::moments_workspace(builder.tensor("self"), builder["dims"].toIntVector());
   builder.kernel().results[0].workspace = 2 * builder.result_geometry(0).bytes();
 }
 

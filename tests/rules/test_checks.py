@@ -91,6 +91,21 @@ def test_a_check_takes_no_sweep_of_its_own(name):
     assert len(run.report.sweeps) == 1
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.empty_like(x).half().uniform_(0, 1e9) * x,
+        lambda x: torch.empty_like(x).bool().random_(0, 100) * x,
+        lambda x: x.index_copy(1, torch.tensor([-1]), ones(1)),
+    ],
+    ids=["uniform_", "random_", "index_copy"],
+)
+def test_an_argument_out_of_bounds_is_refused(call):
+    for enabled in (False, True):
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            differentiate(call, torch.randn(ROWS, WIDTH, requires_grad=True), enabled=enabled)
+
+
 def test_a_result_that_nothing_uses_is_not_computed():
     with wb.budget(micro_batch=3):
         invalid = wb.split(ones(WIDTH) + 1)
