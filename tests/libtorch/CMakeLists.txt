@@ -14,3 +14,8 @@ add_test(NAME scope COMMAND scope_tests)
 
 add_subdirectory(../../examples/cpp example)
 add_test(NAME example COMMAND train)
+
+# The example as it was released, which must keep building against today's headers.
+add_executable(released_example ../compatibility/released/train.cpp)
+target_link_libraries(released_example PRIVATE wholebatch::wholebatch)
+add_test(NAME released_example COMMAND released_example)
