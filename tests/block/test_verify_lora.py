@@ -30,22 +30,33 @@ def tiny():
     )
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 0.2
-        model.lm_head.weight[:16, 0] = 4.4
-    return model
+        model.lm_head.weight[:16, 0] = 4.7
+    return model, torch.randint(16, (4, 12))
 
 
 def pretrained():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return transformers.AutoModelForCausalLM.from_pretrained(name)
+    texts = [
+        "one, two, three, four, five, six,",
+        "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday,",
+        "The United States of America is a country in North America.",
+        "Once upon a time, there was a little girl named Lily.",
+    ]
+    rows = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    tokens = torch.tensor([row[:12] for row in rows])
+    return transformers.AutoModelForCausalLM.from_pretrained(name), tokens
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("load", [tiny, pytest.param(pretrained, marks=pytest.mark.slow)])
 def test_the_step_passes_and_a_wrong_rule_is_caught(load, dtype, device):
     lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], lora_dropout=0.05)
-    model = peft.get_peft_model(load(), lora).to(device, dtype).train()
-    tokens = torch.randint(16 if load is tiny else 4000, (4, 6), device=device)
-    mask = torch.arange(6, device=device) < torch.tensor([[6], [3], [5], [2]], device=device)
+    model, tokens = load()
+    model = peft.get_peft_model(model, lora).to(device, dtype).train()
+    tokens, mask = (
+        tokens.to(device),
+        (torch.arange(12) < torch.tensor([[12], [9], [7], [4]])).to(device),
+    )
 
     def step(tokens, mask):
         loss = model(tokens, mask, labels=tokens.masked_fill(~mask, -100)).loss
