@@ -16,12 +16,12 @@ _NOISE = 0.1
 # Note [Rounding]
 # Plain PyTorch can be the less accurate side. Its float32 softmax over a large vocabulary loses the
 # small terms of the sum, alike for nearby weights. So a value also passes if it matches a plain run
-# whose reductions and losses are taken in float64.
+# whose reductions and losses are taken in float64, or is far nearer to that than plain PyTorch is.
 #
 # Some steps magnify rounding far past any fixed tolerance, as when a ReLU flips in a deep network.
 # So a difference is held against what plain PyTorch does when its weights are nudged a little.
 NUDGE = 0.1  # Times the tolerance. In half precision a smaller one would be rounded away.
-_MARGIN = 4  # How many times the effect of the nudge still passes for rounding.
+_MARGIN = 4  # The factor by which one distance must exceed another to count as larger.
 _UNSTEADY = 0.1  # A step that moves by this share under the nudge can confirm nothing.
 
 _UNSTEADY_ADVICE = (
@@ -107,6 +107,19 @@ def beyond(actual: Outcome, expected: Outcome, tolerance: float) -> dict[str, fl
         for path, gap in distances.items()
         if gap > noise.get(path, 0) and gap > tolerance * _norm(expected.get(path))
     }
+
+
+def unexplained(
+    gaps: dict[str, float], actual: Outcome, expected: Outcome, accurate: Outcome, tolerance: float
+) -> dict[str, float]:
+    """Drops the gaps that are plain PyTorch's own error. See Note [Rounding]."""
+    errors = beyond(actual, accurate, tolerance)
+
+    def remains(path: str) -> bool:
+        plain_error = _distance(expected.get(path, _ABSENT), accurate.get(path, _ABSENT))
+        return math.isinf(plain_error) or _MARGIN * errors[path] > plain_error
+
+    return {path: gap for path, gap in gaps.items() if path in errors and remains(path)}
 
 
 def _is_unsteady(nudged: Outcome, expected: Outcome) -> bool:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import _trees, _wrappers
 from ._limits import Memory
-from ._outcomes import NUDGE, Outcome, beyond, judge, tolerance_of
+from ._outcomes import NUDGE, Outcome, beyond, judge, tolerance_of, unexplained
 from ._report import Report
 from ._start import Start
 from ._wrap import plan, wrap
@@ -182,8 +182,7 @@ def verify(
     tolerance = precision.tolerance
     gaps = beyond(actual, expected, tolerance)
     if gaps and tolerance >= tolerance_of(torch.float32):
-        still = beyond(actual, run_plain(wide_sums=True), tolerance)
-        gaps = {path: gap for path, gap in gaps.items() if path in still}
+        gaps = unexplained(gaps, actual, expected, run_plain(wide_sums=True), tolerance)
     if gaps:
         judge(gaps, actual, expected, run_plain(nudge=NUDGE * tolerance), tolerance)
     assert step.report is not None

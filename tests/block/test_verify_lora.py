@@ -30,7 +30,7 @@ def tiny():
     )
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 0.2
-        model.lm_head.weight[:16, 0] = 4.7
+        model.lm_head.weight[:16, 0] = 4.4
     return model, torch.randint(16, (4, 12))
 
 
