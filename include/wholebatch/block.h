@@ -64,6 +64,12 @@ class Block {
   void settle(const at::Tensor& tensor, const std::string& cause);
   /// The same for code that keeps its pointer, as NumPy does. Later writes are then made at once.
   void expose(const at::Tensor& tensor, const std::string& cause);
+  /// Call before a tensor is written through its pointer, or a storage is resized. What was
+  /// recorded so far keeps the old values, and `abort` restores them.
+  void prepare_write(const at::Tensor& tensor, const std::string& cause);
+  void prepare_resize(const c10::Storage& storage);
+  /// While this is on, operators run at once, so that their results have data. Returns what it was.
+  bool set_runs_at_once(bool is_on);
   /// Gives data to the pending tensors that owe nothing to the batch, as a forked process needs.
   /// Those that do not fit stay pending.
   void settle_constants();
@@ -92,6 +98,9 @@ class Block {
   std::unique_ptr<BlockParts> parts_;
   Report report_;
 };
+
+/// False for a tensor that is pending in any block, or that a block dropped.
+bool has_data(const at::Tensor& tensor);
 
 /// Returns the memory that is held for reuse by later blocks to the operating system.
 WHOLEBATCH_API void empty_cache();

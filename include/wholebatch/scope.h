@@ -48,6 +48,7 @@ class WHOLEBATCH_API Scope {
   ~Scope() noexcept(false);
 
   /// Does the work and closes the scope. If that throws, as with BudgetError, the step is undone.
+  /// A BudgetError that was caught inside the scope is thrown again.
   Report finish();
 
  private:

@@ -9,6 +9,7 @@
 #include "calls.h"
 #include "distributed.h"
 #include "frontend.h"
+#include "guarded_method.h"
 #include "rules.h"
 #include "watch.h"
 #include "wholebatch/block.h"
@@ -27,24 +28,55 @@ class Engine {
   /// autograd has a thread for each device.
   class Turn {
    public:
-    explicit Turn(Engine& engine) : block_(engine.block_), lock_(engine.mutex_, std::try_to_lock) {
+    explicit Turn(Engine& engine) : engine_(engine), lock_(engine.mutex_, std::try_to_lock) {
       if (!lock_) {
         const py::gil_scoped_release release;
         lock_.lock();
       }
+      ++engine_.turns_;
     }
 
-    Block& operator*() const { return block_; }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+
+    ~Turn() {
+      if (engine_.turns_ == 1 && engine_.failure_) {
+        const py::error_scope pending;
+        engine_.block_.abort(*engine_.failure_);
+      }
+      --engine_.turns_;
+    }
+
+    Block& operator*() const { return engine_.block_; }
 
    private:
-    Block& block_;
+    Engine& engine_;
     std::unique_lock<std::recursive_mutex> lock_;
   };
+
+  /// Python code that the block has called may end it, as when a generator is collected. The block
+  /// is then aborted when the outermost call returns.
+  void abort(py::handle error) {
+    std::exception_ptr failure = failure_of(error);
+    const Turn turn(*this);
+    failure_ = std::move(failure);
+  }
+
+  Report finish(bool is_rehearsal) {
+    const Turn turn(*this);
+    if (turns_ > 1) {
+      throw std::runtime_error("wholebatch: a block cannot end inside one of its own operators.");
+    }
+    is_rehearsal ? block_.rehearse() : block_.commit();
+    return block_.report();
+  }
 
  private:
   PythonFrontend frontend_;
   Block block_;
   std::recursive_mutex mutex_;
+  int turns_ = 0;
+  std::optional<std::exception_ptr> failure_;
 };
 
 template <class Result, class... Arguments>
@@ -71,12 +103,17 @@ std::vector<at::Tensor> split(
   return (*Engine::Turn(engine)).split(std::move(members));
 }
 
+py::object error_of(const BudgetError& error) {
+  const py::object type = py::module_::import("wholebatch._errors").attr("BudgetError");
+  return type(error.what(), error.needed_bytes(), error.budget_bytes());
+}
+
 void translate(std::exception_ptr error) {
   try {
     std::rethrow_exception(std::move(error));
   } catch (const BudgetError& budget) {
-    const py::object type = py::module_::import("wholebatch._errors").attr("BudgetError");
-    py::set_error(type, type(budget.what(), budget.needed_bytes(), budget.budget_bytes()));
+    const py::object raised = error_of(budget);
+    py::set_error(py::type::of(raised), raised);
   } catch (const SpillError& spill) {
     py::set_error(PyExc_OSError, py::make_tuple(spill.code().value(), spill.what()));
   } catch (const c10::Error&) {
@@ -109,6 +146,7 @@ void bind_options(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
   bind_options(module);
+  bind_guarded_method(module);
   bind_rules(module);
   bind_watch(module);
   bind_distributed(module);
@@ -132,12 +170,18 @@ PYBIND11_MODULE(_C, module) {
       .def("settle_constants", in_turn(&Block::settle_constants))
       .def("remember_grad", in_turn(&Block::remember_grad))
       .def("remember_data", in_turn(&Block::remember_data))
-      .def("commit", in_turn(&Block::commit))
-      .def("rehearse", in_turn(&Block::rehearse))
-      .def("abort", [](Engine& engine,
-                       py::handle error) { (*Engine::Turn(engine)).abort(failure_of(error)); })
-      .def("is_open", [](Engine& engine) { return (*Engine::Turn(engine)).is_open(); })
-      .def("report", [](Engine& engine) { return (*Engine::Turn(engine)).report(); });
+      .def("prepare_write", in_turn(&Block::prepare_write))
+      .def("prepare_resize", in_turn(&Block::prepare_resize))
+      .def("set_runs_at_once", in_turn(&Block::set_runs_at_once))
+      .def("refusal",
+           [](Engine& engine) -> py::object {
+             const std::optional<BudgetError> refusal = (*Engine::Turn(engine)).refusal();
+             return refusal ? error_of(*refusal) : py::none();
+           })
+      .def("finish", &Engine::finish)
+      .def("abort", &Engine::abort)
+      .def("is_open", [](Engine& engine) { return (*Engine::Turn(engine)).is_open(); });
+  module.def("has_data", has_data);
   module.def("empty_cache", empty_cache);
 }
 

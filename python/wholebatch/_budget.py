@@ -1,17 +1,18 @@
 """The block, and the functions that are called inside it."""
 
-import contextlib
 import functools
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 import torch
 
-from . import _journal, _trees, _wrappers
+from . import _journal, _modes, _trees, _wrappers
+from ._errors import BudgetError
 from ._extension import _C
 from ._groups import announcing, checked_group
 from ._limits import Memory, checked_memory, checked_micro_batch
@@ -22,89 +23,117 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Tree = TypeVar("Tree")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class _Session:
-    """An open block: its engine, the modes that feed it, and the journal of Python state."""
+    """An open block: its engine, the modes that feed it, and the journal of Python state.
 
-    def __init__(self, options: _C.Options, group: "ProcessGroup | None") -> None:
-        self.group = group
+    Ctrl-C can cut any method short, and the block can end on any thread. So `abort` undoes any
+    part of the others, and may be repeated.
+    """
+
+    def __init__(self, owner: "budget") -> None:
+        self.owner = weakref.ref(owner)
+        self.group = owner._group
         self.modes = (DispatchMode(), FunctionMode())  # type: ignore[no-untyped-call]
-        self.engine = _C.Engine(options, Hooks(self.modes[0]))
+        self.engine = _C.Engine(owner._options, Hooks(self.modes[0]))
         self.journal = _journal.Journal()
-        self.entered = contextlib.ExitStack()
+        self.has_started = False
+        self.has_failed = False
 
     def start(self) -> None:
+        _modes.sweep()
         _thread.session = self
-        self.entered.enter_context(_wrappers.uncompiled())
+        _wrappers.stop_compiling(self)
         self.modes[0].journal = self.journal
         for mode in self.modes:
             mode.engine = self.engine
-            self.entered.enter_context(mode)
+        _modes.push(self.modes)
+        self.has_started = True
 
     def disconnect(self) -> None:
-        _thread.session = None
+        self.modes[0].journal = None
         for mode in self.modes:
             mode.engine = None
 
     def leave(self) -> None:
         self.disconnect()
-        self.entered.close()
+        if _thread.session is self:
+            _thread.session = None
+        _modes.sweep()
+        _wrappers.resume_compiling(self)
 
     def finish(self, rehearsal: bool) -> _C.Report:
         for tensor in self.journal.state():
             self.engine.keep(tensor)
-        if rehearsal:
-            self.engine.rehearse()
-        else:
-            self.engine.commit()
-        return self.engine.report()
+        return self.engine.finish(rehearsal)
+
+    def raise_lost_refusal(self, error: BaseException | None) -> None:
+        """Code that catches a BudgetError often fails later, for want of what was refused."""
+        may_hide_one = isinstance(error, Exception) and not isinstance(error, BudgetError)
+        if may_hide_one and (refusal := self.engine.refusal()) is not None:
+            raise refusal
 
     def abort(self, error: BaseException | None) -> None:
-        """Ends the block unless it has ended well. Ctrl-C may have cut any earlier step short."""
+        """Ends the block unless it has ended well."""
         self.leave()
-        if self.engine.is_open():
+        self.has_failed |= self.engine.is_open()
+        if self.has_failed:
             try:
                 self.journal.undo()
             finally:
                 self.engine.abort(error)
             self.journal.remove_dead_members()
-            if self.group is not None and error is not None and "rank " not in str(error):
+            if self.group is not None and error is not None:
                 error.add_note(f"wholebatch: this was raised on rank {self.group.rank()}.")
 
 
 class _Thread(threading.local):
+    #: Another thread may have ended it.
     session: _Session | None = None
 
 
 _thread = _Thread()
 
 
+def _open_session() -> _Session | None:
+    session = _thread.session
+    return None if session is None or session.modes[0].engine is None else session
+
+
 def _current_engine() -> _C.Engine | None:
-    block = _thread.session or active_mode()
+    block = _open_session() or active_mode()
     return None if block is None else block.engine
 
 
 def _current_journal() -> _journal.Journal | None:
-    block = _thread.session or active_mode()
+    block = _open_session() or active_mode()
     return None if block is None else block.journal
 
 
 def _spans_processes() -> bool:
-    return _thread.session is not None and _thread.session.group is not None
+    return (session := _open_session()) is not None and session.group is not None
 
 
 def _before_fork() -> None:
-    if _thread.session is not None:
-        _thread.session.engine.settle_constants()
+    if (session := _open_session()) is not None:
+        session.engine.settle_constants()
 
 
 def _after_fork_in_child() -> None:
-    if _thread.session is not None:
-        _thread.session.disconnect()
+    if (session := _open_session()) is not None:
+        session.disconnect()
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+def _guarded_by(clean_up: Callable[[Any, BaseException], None]) -> Callable[[Method], Method]:
+    """If the method raises, `clean_up` runs to its end, wherever and however often Ctrl-C comes."""
+    return lambda method: cast(
+        Method, functools.update_wrapper(_C.GuardedMethod(method, clean_up), method)
+    )
 
 
 _parsed = functools.lru_cache(_C.Amount.parse)
@@ -195,25 +224,35 @@ class budget:
             self._report = report_of(self._report.to_json(), self._report.to_table())
         return self._report
 
+    def _close(self, error: BaseException | None) -> None:
+        if self._session is not None:
+            self._session.abort(error)
+            self._session = None
+
+    def _undo_entry(self, error: BaseException) -> None:
+        was_open = self._session is not None and self._session.has_started
+        if not (was_open and isinstance(error, RuntimeError)):  # That refuses to nest it.
+            self._close(error)
+
+    @_guarded_by(_undo_entry)
     def __enter__(self) -> Self:
         if not self._enabled:
             return self
-        if _thread.session is not None or self._session is not None:
+        if (outer := _open_session()) is not None and outer.owner() is None:
+            outer.abort(None)  # It was dropped while open, so nothing else can end it.
+        if _open_session() is not None or self._session is not None:
             raise RuntimeError(
                 "wholebatch: budget blocks cannot be nested, and one is already open. Remove the "
                 "inner budget or wrap: the outer block covers its work."
             )
-        _journal.install_hooks(_current_journal)
+        _journal.install_hooks(_current_journal, _current_engine)
         self._report = None
         with announcing(self._group):
-            self._session = _Session(self._options, self._group)
-        try:
-            self._session.start()
-        except BaseException as error:
-            self.__exit__(type(error), error, None)
-            raise
+            self._session = _Session(self)
+        self._session.start()
         return self
 
+    @_guarded_by(_close)
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -222,16 +261,12 @@ class budget:
     ) -> None:
         if (session := self._session) is None:
             return
-        try:
-            self._session = None
-            session.leave()
-            if kind is None:
-                self._report = session.finish(self._options.rehearsal)
-        except BaseException as raised:
-            session.abort(raised)
-            raise
-        finally:
-            session.abort(error)
+        session.leave()
+        if kind is None:
+            self._report = session.finish(self._options.rehearsal)
+        else:
+            session.raise_lost_refusal(error)
+        self._close(error)
 
 
 def split_together(trees: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:

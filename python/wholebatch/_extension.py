@@ -13,11 +13,11 @@ _torch_version.check()
 try:
     from . import _C
 except ImportError as error:
-    if "symbol" not in str(error).lower():
+    if error.path is None or error.name == __package__:  # It is missing, and did not fail to load.
         raise
     raise ImportError(
         f"wholebatch was built for another build of PyTorch {torch.__version__}. "
         f"{_torch_version.REBUILD}"
-    ) from None
+    ) from error
 
 __all__ = ["_C"]

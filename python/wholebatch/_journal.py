@@ -1,15 +1,16 @@
-"""Undoes what a block rebinds in modules and optimizers, which sends no operator."""
+"""Undoes what a block changes in modules, optimizers and storages without sending an operator."""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ._extension import _C
 from ._trees import tensors
 
 _ABSENT = object()
@@ -28,6 +29,11 @@ class Journal:
     def remember_member(self, module: nn.Module, table: str, name: str) -> None:
         members = self._modules.setdefault(module, {})
         members.setdefault((table, name), getattr(module, table).get(name, _ABSENT))
+
+    def remember_members(self, module: nn.Module) -> None:
+        for table in ("_parameters", "_buffers"):
+            for name in getattr(module, table):
+                self.remember_member(module, table, name)
 
     def remember_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:
@@ -52,6 +58,7 @@ class Journal:
             yield from tensors(optimizer.state)
 
     def undo(self) -> None:
+        """It may be repeated."""
         for table, name, before in self._members():
             if before is not _ABSENT:
                 table[name] = before
@@ -62,16 +69,8 @@ class Journal:
     def remove_dead_members(self) -> None:
         """New members stay, since their module may count as built, unless they never got data."""
         for table, name, before in self._members():
-            if before is _ABSENT and not all(map(_has_data, tensors(table.get(name)))):
+            if before is _ABSENT and not all(map(_C.has_data, tensors(table.get(name)))):
                 del table[name]
-
-
-def _has_data(tensor: Tensor) -> bool:
-    try:
-        tensor.data_ptr()
-    except (RuntimeError, ValueError) as error:
-        return "wholebatch" not in str(error)
-    return True
 
 
 def _copy_containers(state: Any) -> Any:
@@ -80,20 +79,45 @@ def _copy_containers(state: Any) -> Any:
     return list(state) if type(state) is list else state
 
 
+def _call_before(owner: type, name: str, hook: Callable[[Any], None]) -> None:
+    """Has a method, for which PyTorch offers no hook, first call `hook(self)`."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def hooked(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        hook(self)
+        return method(self, *args, **kwargs)
+
+    setattr(owner, name, hooked)
+
+
 @functools.cache
-def install_hooks(current: Callable[[], Journal | None]) -> None:
+def install_hooks(
+    current: Callable[[], Journal | None], current_engine: Callable[[], _C.Engine | None]
+) -> None:
     """Once, and for good: removing a global hook could upset a thread that is running them."""
 
     def on_member(table: str, module: nn.Module, name: str, _value: object) -> None:
         if (journal := current()) is not None:
             journal.remember_member(module, table, name)
 
-    def on_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    def on_conversion(module: nn.Module) -> None:
+        if (journal := current()) is not None:
+            journal.remember_members(module)
+
+    def on_change(optimizer: Optimizer, *_: object) -> None:
         if (journal := current()) is not None:
             journal.remember_optimizer(optimizer)
+
+    def on_resize(storage: UntypedStorage) -> None:
+        if (engine := current_engine()) is not None:
+            engine.prepare_resize(storage)
 
     module_hooks.register_module_buffer_registration_hook(functools.partial(on_member, "_buffers"))
     module_hooks.register_module_parameter_registration_hook(
         functools.partial(on_member, "_parameters")
     )
-    register_optimizer_step_pre_hook(on_step)
+    register_optimizer_step_pre_hook(on_change)
+    _call_before(Optimizer, "load_state_dict", on_change)
+    _call_before(nn.Module, "_apply", on_conversion)
+    _call_before(UntypedStorage, "resize_", on_resize)

@@ -1,11 +1,12 @@
 """How PyTorch's calls reach the engine. PyTorch's Python internals are confined to this module.
 
-Operators arrive through a dispatch mode. The few tensor methods that read data or rebind a tensor
-without sending an operator arrive through a function mode.
+Operators arrive through a dispatch mode. The few functions that read data or rebind a tensor
+without sending an operator arrive through a function mode, which prepares their operands first.
 """
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import types
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, _tensor_str
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import _wrappers
 from ._extension import _C
 from ._journal import Journal
-from ._trees import tensors
+from ._trees import map_tensors, tensors
 
 Function = Callable[..., Any]
 
@@ -81,6 +83,9 @@ class Hooks:
 class FunctionMode(TorchFunctionMode):
     engine: _C.Engine | None = None
 
+    def __init__(self) -> None:
+        self._followed: set[Function] = set()
+
     def __exit__(self, *_: object) -> None:
         # PyTorch lifts the mode off its stack for each call, and Ctrl-C can leave it off.
         if torch.overrides._get_current_function_mode() is self:
@@ -101,22 +106,135 @@ class FunctionMode(TorchFunctionMode):
                 return _skipping_modes(func, types, args, kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(engine, func, *args, **kwargs)
+        if _is_foreign(func) and func not in self._followed:
+            return self._call_foreign(engine, func, types, args, kwargs)
         try:
             return func(*args, **kwargs)
-        except RuntimeError as error:
+        except RuntimeError:
             _wrappers.explain_higher_order(func)
-            # Some composites follow raw pointers, such as to the lengths of packed sequences.
-            # Those are small integer tensors, and are read before anything else is done.
-            if "data is pending" not in str(error) or not _settle_any(engine, func, (args, kwargs)):
-                raise
+            raise
+
+    def _call_foreign(
+        self,
+        engine: _C.Engine,
+        func: Function,
+        kinds: Sequence[type],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Code from outside PyTorch may read any data. It is followed, or else given real data."""
+        can_follow = (
+            hasattr(torch.overrides, "redispatch_function")
+            # That would also skip the handlers of other modes, and of tensor subclasses.
+            and torch._C._len_torch_function_stack() == 0
+            and all(kind is Tensor for kind in kinds)
+        )
+        composites = list(filter(_is_composite, _overloads_of(func)))
+        if composites and not (can_follow and all(map(_is_written_in_python, composites))):
+            return _call_at_once(engine, func, composites, args, kwargs)
+        if not can_follow:
+            return func(*args, **kwargs)
+        try:
+            self._followed.add(func)  # Its kernel for autograd calls it again.
+            with self:
+                return _skipping_modes(func, kinds, args, kwargs)
+        finally:
+            self._followed.discard(func)
+
+
+Modes = tuple[DispatchMode, FunctionMode]
+
+
+def push(modes: Modes) -> None:
+    """Puts a block's modes on this thread's stacks, where `sweep` finds them once it has ended.
+
+    Entering the dispatch mode would also set flags of the whole process, which blocks that overlap
+    in two threads could not restore.
+    """
+    torch._C._push_on_torch_dispatch_stack(modes[0])
+    torch._C._push_on_torch_function_stack(modes[1])
+
+
+def sweep() -> None:
+    """Takes the modes of ended blocks off this thread's stacks, wherever they lie."""
+    _sweep(
+        torch.utils._python_dispatch._get_current_dispatch_mode_stack(),
+        functools.partial(torch._C._pop_torch_dispatch_stack, None),
+        torch._C._push_on_torch_dispatch_stack,
+    )
+    _sweep(
+        torch.overrides._get_current_function_mode_stack(),
+        torch._C._pop_torch_function_stack,
+        torch._C._push_on_torch_function_stack,
+    )
+
+
+def _sweep(stack: Sequence[object], pop: Callable[[], object], put: Callable[[Any], None]) -> None:
+    def is_live(mode: object) -> bool:
+        return not isinstance(mode, DispatchMode | FunctionMode) or mode.engine is not None
+
+    lifted = [pop() for _ in itertools.dropwhile(is_live, stack)]
+    for mode in filter(is_live, reversed(lifted)):
+        put(mode)
+
+
+def _is_foreign(func: Function) -> bool:
+    """Whether it is an operator or an overridable function that PyTorch does not define."""
+    if isinstance(func, types.FunctionType):
+        return not f"{func.__module__}.".startswith("torch.")
+    if isinstance(func, OpOverloadPacket):
+        return not func._qualified_op_name.startswith(_OWN_OPERATORS)
+    return isinstance(func, OpOverload) and not func._name.startswith(_OWN_OPERATORS)
+
+
+_OWN_OPERATORS = ("aten::", "prim::", "profiler::", "wholebatch::")
+
+
+def _overloads_of(func: object) -> list[OpOverload]:
+    if isinstance(func, OpOverloadPacket):
+        return [getattr(func, name) for name in func.overloads()]
+    return [func] if isinstance(func, OpOverload) else []
+
+
+def _is_composite(op: OpOverload) -> bool:
+    """Whether its kernel runs above autograd, so that the engine sees only what that calls."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return (
+        torch._C._dispatch_has_kernel(op.name())
+        and has(_Key.CompositeImplicitAutograd)
+        and not (has(_Key.CPU) or has(_Key.CompositeExplicitAutograd))
+    )
+
+
+_Key = torch._C.DispatchKey
+
+
+def _is_written_in_python(op: OpOverload) -> bool:
+    path = op.name().replace("::", "/")
+    return any(f"{path}/{key}" in torch.library._impls for key in ("CompositeImplicitAutograd", ""))
+
+
+def _call_at_once(
+    engine: _C.Engine,
+    func: Function,
+    overloads: Sequence[OpOverload],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Its operands get their data, and so does each tensor that it makes."""
+    name = overloads[0].name()
+    for tensor in tensors((args, kwargs)):
+        engine.settle(tensor, name)
+    for op in overloads:
+        for index, argument in enumerate(op._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                for tensor in tensors((args[index : index + 1], kwargs.get(argument.name))):
+                    engine.prepare_write(tensor, name)
+    outer = engine.set_runs_at_once(True)
+    try:
         return func(*args, **kwargs)
-
-
-def _settle_any(engine: _C.Engine, func: Function, arguments: object) -> bool:
-    pending = [tensor for tensor in tensors(arguments) if engine.is_pending(tensor)]
-    for tensor in [tensor for tensor in pending if not tensor.is_floating_point()] or pending:
-        engine.settle(tensor, getattr(func, "__name__", "a call"))
-    return bool(pending)
+    finally:
+        engine.set_runs_at_once(outer)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
@@ -199,6 +317,83 @@ def _exposed(engine: _C.Engine, func: Function, tensor: Tensor, *args: Any, **kw
         return func(tensor, *args, **kwargs)
 
 
+def _reading_sizes(engine: _C.Engine, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """These take sizes from an integer tensor after their first operand, by pointer."""
+
+    def read(arg: object) -> object:
+        is_sizes = isinstance(arg, Tensor) and not (arg.is_floating_point() or arg.is_complex())
+        return _values_of(engine, func, arg) if is_sizes else arg
+
+    named = {key: arg if key in _FIRST_OPERANDS else read(arg) for key, arg in kwargs.items()}
+    return func(*args[:1], *map(read, args[1:]), **named)
+
+
+_FIRST_OPERANDS = ("self", "input", "data")
+
+
+def _values_of(engine: _C.Engine, func: Function, tree: Any) -> Any:
+    """The tree with real tensors in place of pending ones, for reading only."""
+    if not any(map(engine.is_pending, tensors(tree))):
+        return tree
+    return map_tensors(lambda tensor: engine.read(tensor, func.__name__), tree)
+
+
+def _listed_values(engine: _C.Engine, func: Function, arg: Any) -> Any:
+    return _values_of(engine, func, arg) if isinstance(arg, list | tuple) else arg
+
+
+def _constructing(engine: _C.Engine, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch makes a list into a tensor with modes off, as in `torch.tensor([loss, penalty])`."""
+    read = functools.partial(_listed_values, engine, func)
+    return func(*map(read, args), **{key: read(arg) for key, arg in kwargs.items()})
+
+
+def _index_of(engine: _C.Engine, func: Function, index: Any) -> Any:
+    """The same for a list in an index, as in `x[:, [first, last]]`."""
+    if isinstance(index, tuple):
+        return tuple(_listed_values(engine, func, item) for item in index)
+    return _listed_values(engine, func, index)
+
+
+def _get_item(engine: _C.Engine, func: Function, tensor: Tensor, index: Any) -> Any:
+    return func(tensor, _index_of(engine, func, index))
+
+
+def _set_item(engine: _C.Engine, func: Function, tensor: Tensor, index: Any, value: Any) -> Any:
+    # PyTorch compares the address of a 0-d value with the target's. A copy cannot overlap the
+    # target, and one with a dimension is not looked at.
+    is_scalar = isinstance(value, Tensor) and value.dim() == 0 and value.dtype == tensor.dtype
+    if is_scalar and not all(map(_has_data, (tensor, value))):
+        value = value.unsqueeze(0).clone()
+    return func(tensor, _index_of(engine, func, index), value)
+
+
+def _has_data(tensor: Tensor) -> bool:
+    return _C.has_data(torch.func.debug_unwrap(tensor))
+
+
+def _tensordot(
+    engine: _C.Engine, func: Function, a: Tensor, b: Tensor, dims: Any = 2, **kwargs: Any
+) -> Any:
+    return func(a, b, _values_of(engine, func, dims), **kwargs)
+
+
+def _as_number(engine: _C.Engine, func: Function, tensor: Tensor) -> Any:
+    """Constructors that no mode sees, as in `torch.Tensor([loss])`, call this with modes off."""
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.Python):
+        with torch._C._PreserveDispatchKeyGuard():
+            torch._C._dispatch_tls_set_dispatch_key_excluded(_Key.Python, False)
+            return func(tensor)
+    return func(tensor)
+
+
+def _spellings(*names: str) -> Iterator[Function]:
+    """Each function, method and operator of PyTorch that has one of these names."""
+    for name, owner in itertools.product(names, (torch, torch._VF, Tensor, torch.ops.aten)):
+        if callable(func := getattr(owner, name, None)):
+            yield from (func, *_overloads_of(func))
+
+
 def _get_grad(engine: _C.Engine, func: Function, tensor: Tensor) -> Any:
     if engine.awaits_gradient(tensor):
         raise RuntimeError(
@@ -242,10 +437,22 @@ _HANDLERS: dict[Function, Function] = {
     **dict.fromkeys(
         (Tensor.share_memory_, _descriptors.__cuda_array_interface__.__get__), _exposed
     ),
+    **dict.fromkeys(_spellings("const_data_ptr"), _exposed),
+    **dict.fromkeys(_spellings("tensor_split", "_pad_packed_sequence"), _reading_sizes),
+    **dict.fromkeys(_spellings("lstm", "gru", "rnn_tanh", "rnn_relu"), _reading_sizes),
+    **dict.fromkeys(
+        _spellings("tensor", "as_tensor", "asarray", "new_tensor", "new"), _constructing
+    ),
+    **dict.fromkeys((torch.sparse_coo_tensor, torch.sparse_csr_tensor), _constructing),
+    Tensor.__getitem__: _get_item,
+    Tensor.__setitem__: _set_item,
+    **dict.fromkeys((Tensor.__float__, Tensor.__int__, Tensor.__index__), _as_number),
+    **dict.fromkeys((Tensor.__bool__, Tensor.__complex__), _as_number),
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _elementwise_callback),
     **dict.fromkeys(
         (_descriptors.grad.__set__, _descriptors.grad.__delete__, Tensor.retain_grad), _change_grad
     ),
+    torch.tensordot: _tensordot,
     _descriptors.grad.__get__: _get_grad,
     _descriptors.data.__set__: _set_data,
     torch.ops.profiler._record_function_enter_new: _wrappers.enter_region,

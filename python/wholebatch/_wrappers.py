@@ -1,14 +1,13 @@
 """What a block does about PyTorch's own wrappers of a model: compiled, transformed or parallel."""
 
-import contextlib
 import inspect
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import eval_frame
 
 _DDP = (
     "wholebatch: a DistributedDataParallel wrapper cannot run in a block, because it sends "
@@ -75,28 +74,27 @@ def explain_higher_order(func: object) -> None:
 class _EagerStance:
     """The compiler's stance belongs to the process, so the last block to end restores it."""
 
-    lock = threading.Lock()
-    users = 0
-    entered = contextlib.ExitStack()
+    lock = threading.RLock()
+    users: ClassVar[set[object]] = set()
+    before: eval_frame.DynamoStance | None = None
 
 
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
+def stop_compiling(user: object) -> None:
     """Runs compiled functions as they were written, since compiled kernels need real memory."""
-    if "torch._dynamo" not in sys.modules:  # Nothing is compiled yet, and the import is large.
-        yield
-        return
     with _EagerStance.lock:
-        if _EagerStance.users == 0:
+        _EagerStance.users.add(user)
+        if _EagerStance.before is None:
+            _EagerStance.before = eval_frame._stance
             try:
-                _EagerStance.entered.enter_context(torch.compiler.set_stance("force_eager"))
+                torch.compiler.set_stance("force_eager")
             except RuntimeError as error:
                 raise RuntimeError(_INSIDE_COMPILED) from error
-        _EagerStance.users += 1
-    try:
-        yield
-    finally:
-        with _EagerStance.lock:
-            _EagerStance.users -= 1
-            if _EagerStance.users == 0:
-                _EagerStance.entered.close()
+
+
+def resume_compiling(user: object) -> None:
+    """Undoes any part of `stop_compiling`. It may be repeated, and called on any thread."""
+    with _EagerStance.lock:
+        _EagerStance.users.discard(user)
+        if not _EagerStance.users and _EagerStance.before is not None:
+            eval_frame._stance = _EagerStance.before
+            _EagerStance.before = None

@@ -3,6 +3,7 @@
 #include <ATen/native/ConvUtils.h>
 
 #include "aten/internals.h"
+#include "aten/storage.h"
 #include "aten/tensor_type.h"
 
 namespace wholebatch {

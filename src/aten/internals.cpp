@@ -1,5 +1,6 @@
 #include "aten/internals.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 namespace wholebatch {
@@ -24,27 +25,6 @@ class Refusal final : public torch::autograd::FunctionPreHook {
   const char* message_;
 };
 
-// PyTorch 2.11 can lock a storage and has no way to unlock it. An explicit instantiation may name
-// a private member, which is how the flag is reached there.
-bool c10::StorageImpl::* lock_flag();
-
-template <bool c10::StorageImpl::* kFlag>
-struct LockFlag {
-  friend bool c10::StorageImpl::* lock_flag() { return kFlag; }
-};
-
-template struct LockFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
-
-template <class Storage>
-void clear_access_error(Storage& storage) {
-  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
-    storage.clear_data_ptr_access_error_msg_();
-  } else {
-    storage.*lock_flag() = false;
-    storage.get_extra_meta().custom_data_ptr_error_msg_.reset();
-  }
-}
-
 }  // namespace
 
 KernelScope::KernelScope()
@@ -60,29 +40,6 @@ KernelScope::KernelScope()
 KernelScope::~KernelScope() {
   at::impl::PythonTorchFunctionTLS::set_disabled_state(functions_);
   c10::AutogradState::set_tls_state(autograd_);
-}
-
-c10::Storage storage_without_data(int64_t bytes, at::Device device) {
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), at::DataPtr(nullptr, device),
-          c10::GetAllocator(device.type()), /*resizable=*/true};
-}
-
-void lock(c10::StorageImpl& storage, const std::string& message) {
-  // Despite its name, this leaves the data where it is.
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
-}
-
-void unlock(c10::StorageImpl& storage) { clear_access_error(storage); }
-
-void check_unlocked(const c10::StorageImpl& storage) { static_cast<void>(storage.data()); }
-
-void move_data(c10::StorageImpl& from, c10::StorageImpl& to) {
-  to.set_data_ptr_noswap(from.set_data_ptr(at::DataPtr(nullptr, from.device())));
-}
-
-c10::Storage borrow_data(const c10::Storage& storage) {
-  void* data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
-  return {c10::Storage::use_byte_size_t(), storage.nbytes(), at::DataPtr(data, storage.device())};
 }
 
 std::optional<at::Tensor> leaf_being_accumulated() {
@@ -110,6 +67,39 @@ bool is_composite(const c10::OperatorHandle& op) {
 
 void call_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+}
+
+bool try_explicit_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  using Key = c10::DispatchKey;
+  for (const Key key :
+       {Key::CompositeExplicitAutograd, Key::CompositeExplicitAutogradNonFunctional}) {
+    if (op.hasKernelForDispatchKey(key)) {
+      op.callBoxedForDispatchKey(key, stack);
+      return true;
+    }
+  }
+  return false;
+}
+
+bool has_kernel(const c10::OperatorHandle& op, at::DeviceType device) {
+  return op.hasKernelForDispatchKey(c10::computeDispatchKey(std::nullopt, std::nullopt, device));
+}
+
+void call_counting_writes(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  constexpr c10::DispatchKey kKey = c10::DispatchKey::ADInplaceOrView;
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  const bool has_counted = op.hasKernelForDispatchKey(kKey);
+  const c10::impl::ForceDispatchKeyGuard guard(
+      keys.included_, has_counted ? keys.excluded_ : keys.excluded_.remove(kKey));
+  op.callBoxed(stack);
+}
+
+bool are_modes_bypassed() {
+  return c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python);
+}
+
+at::Device current_device(at::DeviceType type) {
+  return c10::impl::VirtualGuardImpl(type).getDevice();
 }
 
 }  // namespace wholebatch

@@ -1,6 +1,6 @@
 #pragma once
 
-// The parts of PyTorch that carry no promise of stability. They are used here and nowhere else.
+// PyTorch's dispatcher and autograd engine, below their public interfaces.
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/Tensor.h>
@@ -9,7 +9,6 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <optional>
-#include <string>
 
 namespace wholebatch {
 
@@ -27,21 +26,6 @@ class KernelScope {
   at::impl::TorchFunctionDisabledState functions_;
 };
 
-/// A storage that has a size and a device but no data.
-c10::Storage storage_without_data(int64_t bytes, at::Device device);
-
-/// Makes every access to a storage's data pointer throw `message`, until it is unlocked.
-void lock(c10::StorageImpl& storage, const std::string& message);
-void unlock(c10::StorageImpl& storage);
-/// Throws the storage's message if it is locked.
-void check_unlocked(const c10::StorageImpl& storage);
-
-/// Moves the memory of `from` into `to`, where every alias of `to` then sees it.
-void move_data(c10::StorageImpl& from, c10::StorageImpl& to);
-
-/// A second storage over the same memory, which works while the first is locked. It owns nothing.
-c10::Storage borrow_data(const c10::Storage& storage);
-
 /// The leaf whose `.grad` autograd is accumulating on this thread, if it is doing that.
 std::optional<at::Tensor> leaf_being_accumulated();
 
@@ -51,5 +35,19 @@ void forbid_backward(const at::Tensor& tensor, const char* message);
 /// Whether the operator is defined by other operators, with no kernel of its own.
 bool is_composite(const c10::OperatorHandle& op);
 void call_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+/// Calls the kernel that serves all devices by other operators. False if there is none.
+bool try_explicit_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+/// Whether the operator has a kernel that was written for this device.
+bool has_kernel(const c10::OperatorHandle& op, at::DeviceType device);
+
+/// Calls an operator from below autograd. If autograd has not counted its writes already, those of
+/// the operators that it calls are counted, as they are without a block.
+void call_counting_writes(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+
+/// Whether this thread's operators pass over Python's dispatch modes, as they do in a KernelScope.
+bool are_modes_bypassed();
+
+/// The device of this type that the thread has selected.
+at::Device current_device(at::DeviceType type);
 
 }  // namespace wholebatch

@@ -33,6 +33,12 @@ int64_t checked_dim(const Batched& member, const Options& options) {
   return dim;
 }
 
+/// An empty tensor, for calls that concern only its storage.
+at::Tensor handle_to(const c10::Storage& storage) {
+  const TensorType type = bytes_type({}, storage.device());
+  return tensor_over(storage, type.geometry, type.element);
+}
+
 /// Runs `settle`, which gives the tensor its data, under the budget.
 void hand_out(BlockParts& parts, const at::Tensor& tensor, const std::string& cause,
               c10::function_ref<void()> settle) {
@@ -121,18 +127,26 @@ at::Tensor Block::read(const at::Tensor& tensor, const std::string& cause) {
 
 void Block::settle(const at::Tensor& tensor, const std::string& cause) {
   BlockParts& parts = open();
-  hand_out(parts, tensor, cause, [&] {
-    parts.recorder.settle_twins(tensor, cause);
-    if (Tracked* tracked = parts.storages.find(tensor)) {
-      parts.recorder.settle(*tracked, cause);
-    }
-  });
+  hand_out(parts, tensor, cause, [&] { parts.recorder.hand_out(tensor, cause); });
 }
 
 void Block::expose(const at::Tensor& tensor, const std::string& cause) {
   BlockParts& parts = open();
   hand_out(parts, tensor, cause, [&] { parts.recorder.expose(tensor, cause); });
 }
+
+void Block::prepare_write(const at::Tensor& tensor, const std::string& cause) {
+  BlockParts& parts = open();
+  hand_out(parts, tensor, cause, [&] { parts.recorder.prepare_write(tensor, cause); });
+}
+
+void Block::prepare_resize(const c10::Storage& storage) {
+  BlockParts& parts = open();
+  const at::Tensor tensor = handle_to(storage);
+  hand_out(parts, tensor, "resize_", [&] { parts.recorder.prepare_resize(tensor); });
+}
+
+bool Block::set_runs_at_once(bool is_on) { return open().recorder.set_runs_at_once(is_on); }
 
 void Block::settle_constants() {
   BlockParts& parts = open();
@@ -146,9 +160,7 @@ void Block::settle_constants() {
         !std::ranges::all_of(tracked->segments, is_private, &record::Segment::value)) {
       continue;  // The other processes may not be forking.
     }
-    const c10::Storage storage = tracked->live_storage();
-    const TensorType type = bytes_type({}, storage.device());
-    tensors.push_back(tensor_over(storage, type.geometry, type.element));
+    tensors.push_back(handle_to(tracked->live_storage()));
   }
   try {
     std::ranges::for_each(tensors, [&](const at::Tensor& tensor) { settle(tensor, "fork"); });
@@ -177,6 +189,10 @@ void Block::abort(const std::exception_ptr& cause) noexcept {
 }
 
 const Report& Block::report() const { return report_; }
+
+bool has_data(const at::Tensor& tensor) {
+  return std::ranges::none_of(storages_of(tensor), is_locked);
+}
 
 void empty_cache() { run::release_host_pool(); }
 

@@ -45,7 +45,7 @@ Survivors find_survivors(record::Storages& storages, const record::Trace& trace,
   std::ranges::for_each(journal.gradients(), name);
   std::ranges::for_each(journal.rebound(), name);
   for (const Tracked* tracked : live) {
-    name(record::grad_of(record::revive(tracked->tensor)));  // As `retain_grad` leaves it.
+    name(record::grad_of(tracked->tensor.lock()));  // As `retain_grad` leaves it.
   }
 
   Survivors survivors;

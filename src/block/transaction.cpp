@@ -111,7 +111,7 @@ void rescue_constants(BlockParts& parts) noexcept {
 
 void forbid_late_backward(record::Storages& storages) {
   for (const Tracked* tracked : storages.all()) {
-    if (const at::Tensor tensor = record::revive(tracked->tensor);
+    if (const at::Tensor tensor = tracked->tensor.lock();
         tensor.defined() && (tracked->differentiates_batch || !tracked->segments.empty())) {
       forbid_backward(tensor, kBackwardMessage);
     }

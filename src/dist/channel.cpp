@@ -1,12 +1,12 @@
 #include "dist/channel.h"
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstring>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "aten/internals.h"
+#include "aten/storage.h"
 #include "aten/tensor_type.h"
 
 namespace wholebatch::dist {
@@ -76,7 +76,7 @@ at::Device Channel::carrier(at::Device device) const {
     }
   }
   const auto bound = group_->getBoundDeviceId();
-  return bound ? *bound : c10::impl::VirtualGuardImpl(devices_[0].type()).getDevice();
+  return bound ? *bound : current_device(devices_[0].type());
 }
 
 at::Tensor Channel::scratch(int64_t bytes, at::Device device) const {

@@ -12,6 +12,7 @@
 #include <numeric>
 
 #include "aten/checksum.h"
+#include "aten/tensor_state.h"
 #include "aten/tensor_type.h"
 #include "dist/meetings.h"
 
@@ -115,7 +116,7 @@ std::vector<Reader> meet_over(Meetings& meetings, Topic topic,
                               const std::vector<at::Tensor>& tensors, const Writer& message) {
   std::vector<uint64_t> hashes;
   for (const at::Tensor& tensor : tensors) {
-    if (!is_strided(tensor) || tensor.is_meta() || tensor.key_set().has(c10::DispatchKey::Python)) {
+    if (!is_strided(tensor) || tensor.is_meta() || is_python_subclass(tensor)) {
       throw std::invalid_argument(
           "wholebatch: only dense, unsharded tensors with data can be replicated, and item " +
           std::to_string(hashes.size()) + " is none.");

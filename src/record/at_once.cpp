@@ -85,7 +85,7 @@ Stack Recorder::real_arguments(const Pending& pending) {
   Stack stack = pending.stack;
   if (!values.empty()) {
     unshare_lists(stack);
-    for (size_t i = 0; at::Tensor & data : runner_.read(values, pending.info.name)) {
+    for (size_t i = 0; at::Tensor& data : runner_.read(values, pending.info.name)) {
       set_tensor_at(stack, waiting[i++], std::move(data));
     }
   }
@@ -117,7 +117,13 @@ void Recorder::run_at_once(Pending& pending) {
       protect_target(results.emplace_back(pending.operand(position)), info.role == Role::Out);
     }
   }
-  runner_.with_heap(heap_bytes({pending.op, stack}, info), [&] { pending.op.callBoxed(stack); });
+  runner_.with_heap(heap_bytes({pending.op, stack}, info), [&] {
+    if (info.role == Role::Foreign && pending.op.schema().is_mutable()) {
+      call_counting_writes(pending.op, stack);
+    } else {
+      pending.op.callBoxed(stack);
+    }
+  });
 
   for (const Position position : tensor_positions(stack)) {
     const at::Tensor& result = results.emplace_back(tensor_at(stack, position));
@@ -136,7 +142,7 @@ void Recorder::run_at_once(Pending& pending) {
       Tracked& tracked = storages_.track(result);
       tracked.marks.add(geometry_of(result), lineage.batch_in(result, info.is_dynamic));
       if (tracked.tensor.expired()) {
-        tracked.tensor = WeakTensor(result.getIntrusivePtr());
+        tracked.tensor = WeakTensor(result);
       }
     }
   }
@@ -175,16 +181,38 @@ void Recorder::settle_twins(const at::Tensor& tensor, const std::string& cause) 
   }
 }
 
-void Recorder::expose(const at::Tensor& tensor, const std::string& cause) {
+void Recorder::hand_out(const at::Tensor& tensor, const std::string& cause) {
   if (!has_memory(tensor)) {
     return;
   }
   settle_twins(tensor, cause);
   Tracked& tracked = storages_.track(tensor);
   settle(tracked, cause);
-  tracked.is_exposed = true;
+  tracked.is_watched = true;
   if (const auto source = tracked.source.lock()) {
     trace_.inputs().watch(*source);
+  }
+}
+
+void Recorder::expose(const at::Tensor& tensor, const std::string& cause) {
+  if (has_memory(tensor)) {
+    hand_out(tensor, cause);
+    storages_.track(tensor).is_exposed = true;
+  }
+}
+
+void Recorder::prepare_write(const at::Tensor& tensor, const std::string& cause) {
+  hand_out(tensor, cause);
+  protect_target(tensor, /*may_resize=*/false);
+}
+
+void Recorder::prepare_resize(const at::Tensor& tensor) {
+  if (has_memory(tensor) && tensor.storage().resizable()) {
+    Tracked& tracked = storages_.track(tensor);
+    settle(tracked, "resize_");
+    if (!is_locked(id_of(tensor.storage()))) {  // It may have been dropped, or be another block's.
+      storages_.protect_whole(tracked);
+    }
   }
 }
 

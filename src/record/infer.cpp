@@ -1,14 +1,13 @@
 #include "record/infer.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/core/DefaultDtype.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <unordered_set>
 
 #include "aten/internals.h"
+#include "aten/tensor_state.h"
 #include "record/miniature.h"
 
 namespace wholebatch::record {
@@ -20,7 +19,7 @@ at::Device result_device(const rules::Call& call, const Kernel& kernel) {
     if (device.is_cpu() || device.is_meta()) {
       return device.type();
     }
-    return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+    return device.has_index() ? device : current_device(device.type());
   }
   const auto elsewhere =
       std::ranges::find_if(kernel.call.operand_types,
@@ -104,8 +103,7 @@ void allow_for_heap(Kernel& kernel, HeapUse heap) {
 }  // namespace
 
 at::Tensor meta_like(const TensorType& type) {
-  at::Tensor tensor = at::detail::empty_strided_meta(type.geometry.sizes, type.geometry.strides,
-                                                     type.element.dtype);
+  at::Tensor tensor = meta_tensor(type.geometry.sizes, type.geometry.strides, type.element.dtype);
   tensor._set_conj(type.element.conj);
   tensor._set_neg(type.element.neg);
   return tensor;
@@ -161,8 +159,7 @@ bool take_returns(Kernel& kernel, const c10::FunctionSchema& schema, Stack retur
 bool is_scalar_data(const rules::Call& call, const OperatorInfo& info, size_t argument) {
   const c10::IValue& value = call.arguments()[argument];
   if (value.isTensor()) {
-    return value.toTensor().defined() &&
-           value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+    return value.toTensor().defined() && is_wrapped_number(value.toTensor());
   }
   if (!info.entry->scalars_are_data || value.isNone()) {
     return false;

@@ -1,7 +1,7 @@
 #include "record/inputs.h"
 
 #include "aten/checksum.h"
-#include "aten/internals.h"
+#include "aten/storage.h"
 
 namespace wholebatch::record {
 namespace {
@@ -24,12 +24,9 @@ bool can_change_unseen(const c10::Storage& storage) {
 
 void Inputs::add(ir::ValueId id, const std::shared_ptr<Source>& source, ir::Span span,
                  const at::Tensor& tensor) {
-  Input input{source, span};
-  if (!tensor.is_inference()) {
-    input.version = tensor.unsafeGetTensorImpl()->version_counter();
-    input.version_seen = input.version->current_version();
-  }
-  if (can_change_unseen(source->storage) || (watches_all_ && tensor.is_cpu())) {
+  Input input{source, span, VersionWatch(tensor)};
+  if (can_change_unseen(source->storage) ||
+      ((watches_all_ || source->is_watched) && tensor.is_cpu())) {
     // A known sum would hide a change that is taken back later, so only large spans rely on one.
     constexpr int64_t kCheapBytes = int64_t{1} << 16;
     std::vector<Source::Checksum> none;
@@ -43,15 +40,13 @@ void Inputs::add(ir::ValueId id, const std::shared_ptr<Source>& source, ir::Span
 void Inputs::verify(const Input& input, std::vector<Source::Checksum>& checked) {
   const Source& source = *input.source;
   if (input.span.end > static_cast<int64_t>(source.storage.nbytes()) ||
-      (input.version && !source.was_written &&
-       input.version->current_version() != input.version_seen) ||
+      (!source.was_written && input.version.has_changed()) ||
       (input.checksum && *input.checksum != checksum_of(source, input.span, checked))) {
     throw std::runtime_error(
         "wholebatch: an input was overwritten before it was used. A block reads its inputs when it "
         "ends, and this one was changed after an operator took it, through NumPy, a pointer or "
         "another thread. Give each batch its own memory, as in torch.from_numpy(buffer).clone(), "
-        "before "
-        "wholebatch.split.");
+        "before wholebatch.split.");
   }
 }
 

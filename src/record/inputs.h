@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "aten/tensor_state.h"
 #include "aten/tensor_type.h"
 #include "ir/graph.h"
 
@@ -26,6 +27,8 @@ struct Source {
   std::vector<ir::ValueId> readers;
   /// The recorder has seen a write to it, which explains a change of version.
   bool was_written = false;
+  /// Its pointer may be in other hands.
+  bool is_watched = false;
   /// Recent checksums, so that a weight that is read again and again is summed once.
   std::vector<Checksum> checksums;
 };
@@ -61,8 +64,7 @@ class Inputs {
   struct Input {
     std::shared_ptr<Source> source;
     ir::Span span;
-    std::optional<c10::VariableVersion> version;
-    uint32_t version_seen = 0;
+    VersionWatch version;
     std::optional<uint64_t> checksum;
   };
 

@@ -29,19 +29,14 @@ class Journal {
 
   struct Entries {
     std::vector<Entry> list;
-    std::unordered_set<const c10::TensorImpl*> seen;
+    std::unordered_set<TensorId> seen;
 
-    bool is_new(const at::Tensor& tensor) {
-      return seen.insert(tensor.unsafeGetTensorImpl()).second;
-    }
+    bool is_new(const at::Tensor& tensor) { return seen.insert(id_of(tensor)).second; }
   };
 
   Entries grads_;
   Entries data_;
 };
-
-/// Undefined if the tensor is gone.
-at::Tensor revive(const WeakTensor& tensor);
 
 /// A tensor's `.grad`, without the warning for one that is no leaf.
 at::Tensor grad_of(const at::Tensor& tensor);

@@ -7,6 +7,7 @@
 #include <bit>
 #include <mutex>
 
+#include "aten/tensor_state.h"
 #include "record/infer.h"
 
 namespace wholebatch::record {
@@ -65,7 +66,7 @@ class Key {
       add(tensor.sizes());
       add(tensor.strides());
       add(element_of(tensor));
-      return !tensor.unsafeGetTensorImpl()->is_wrapped_number();
+      return !is_wrapped_number(tensor);
     }
     if (value.isList()) {
       add_tagged('l', std::ssize(value.toListRef()));

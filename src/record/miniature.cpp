@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "aten/internals.h"
+#include "aten/storage.h"
 #include "record/infer.h"
 
 namespace wholebatch::record {
@@ -50,12 +51,7 @@ void outline(Kernel& kernel, const rules::Call& call, const OperatorInfo& info,
 }
 
 bool has_data(const at::Tensor& tensor) {
-  try {
-    check_unlocked(*tensor.storage().unsafeGetStorageImpl());
-  } catch (const std::exception&) {
-    return false;
-  }
-  return !tensor.is_meta();
+  return !is_locked(id_of(tensor.storage())) && !tensor.is_meta();
 }
 
 /// Whether some dimension lies inside one that comes after it.
@@ -226,8 +222,7 @@ class Miniature {
 
 bool can_try_miniature(const rules::Call& call, const OperatorInfo& info) {
   return info.entry->describe && !info.custom && !info.is_dynamic &&
-         !call.op().hasKernelForDispatchKey(c10::DispatchKey::Meta) &&
-         !tensor_positions(call.arguments()).empty();
+         !has_kernel(call.op(), at::kMeta) && !tensor_positions(call.arguments()).empty();
 }
 
 Stack returns_by_miniature(const rules::Call& call, const OperatorInfo& info) {

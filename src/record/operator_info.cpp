@@ -59,6 +59,8 @@ std::shared_ptr<const OperatorInfo> describe(const c10::OperatorHandle& op) {
   info->role = role_of(op, *info->entry);
   info->is_seeded = op.hasTag(at::Tag::nondeterministic_seeded);
   info->is_dynamic = op.hasTag(at::Tag::dynamic_output_shape);
+  info->checks_shapes = rules::is_builtin(op) && !info->is_dynamic && has_kernel(op, at::kMeta);
+  info->counts_own_writes = info->name.starts_with("aten::_foreach_") && info->name.ends_with('_');
   if (info->role == Role::Out) {
     info->functional = rules::functional_variant(op);
   }

@@ -33,6 +33,10 @@ struct OperatorInfo {
   bool is_seeded = false;
   /// The shape of its result can depend on data.
   bool is_dynamic = false;
+  /// An error of its meta kernel is a fault of the call. Others may fail for want of data.
+  bool checks_shapes = false;
+  /// Autograd leaves it to the kernel to count the writes, and a recorded kernel runs too late.
+  bool counts_own_writes = false;
 
   /// Whether this call draws random numbers. Attention without dropout does not.
   bool draws(const rules::Call& call) const;

@@ -1,6 +1,5 @@
 #include "record/recorder.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 
@@ -29,18 +28,17 @@ bool overlaps_itself(const at::Tensor& tensor) {
 /// weight is listed twice. Its items take turns, where a node's operands are all read first.
 bool items_interfere(const Stack& stack, std::span<const Position> positions,
                      const std::vector<bool>& writes) {
-  std::unordered_multimap<const c10::StorageImpl*, std::pair<int32_t, ir::Span>> written;
+  std::unordered_multimap<StorageId, std::pair<int32_t, ir::Span>> written;
   for (const Position position : positions) {
     if (position.item >= 0 && writes[position.index]) {
       const at::Tensor target = tensor_at(stack, position);
-      written.insert(
-          {target.storage().unsafeGetStorageImpl(), {position.item, geometry_of(target).span()}});
+      written.insert({id_of(target.storage()), {position.item, geometry_of(target).span()}});
     }
   }
   return !written.empty() && std::ranges::any_of(positions, [&](Position position) {
     const at::Tensor operand = tensor_at(stack, position);
     const ir::Span span = geometry_of(operand).span();
-    const auto [first, last] = written.equal_range(operand.storage().unsafeGetStorageImpl());
+    const auto [first, last] = written.equal_range(id_of(operand.storage()));
     return std::any_of(first, last, [&](const auto& entry) {
       return entry.second.first != position.item && entry.second.second.overlaps(span);
     });
@@ -91,10 +89,6 @@ bool leaves_for_meta(const rules::Call& call) {
          !call.tensor("self").is_meta();
 }
 
-at::Tensor meta_twin(const at::Tensor& tensor) {
-  return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
-}
-
 }  // namespace
 
 void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
@@ -108,7 +102,7 @@ void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
     settle_twins(operand, info->name);
     pending.is_traced |= storages_.is_traced(operand);
     if (is_strided(operand) && !storages_.is_pending(operand)) {
-      check_unlocked(*operand.storage().unsafeGetStorageImpl());  // Dropped, or another block's.
+      check_unlocked(operand.storage());  // Dropped, or another block's.
       runner_.use_device(operand.device());
     }
   }
@@ -125,16 +119,25 @@ void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
     case Role::Metadata:
       change_metadata(pending);
       break;
-    default:
+    default: {
+      const std::vector<at::Tensor> targets =
+          info->counts_own_writes ? stack[0].toTensorVector() : std::vector<at::Tensor>();
       compute(pending);
+      std::ranges::for_each(targets, bump_version);
+    }
   }
 }
 
 void Recorder::compute(Pending& pending) {
   if (pending.is_traced && leaves_for_meta(pending.call())) {
     c10::IValue& self = pending.stack[pending.call().index("self")];
-    self = meta_twin(self.toTensor());
+    const at::Tensor real = self.toTensor();
+    self = meta_tensor(real.sizes(), real.strides(), real.scalar_type());
     pending.op.callBoxed(pending.stack);
+    return;
+  }
+  if (runs_at_once_) {
+    run_at_once(pending);
     return;
   }
   if (pending.is_traced &&
@@ -221,7 +224,7 @@ KernelPtr Recorder::kernel_for(const Pending& pending, std::exception_ptr& failu
   } catch (const std::exception&) {
     frontend_.rethrow_interrupt();
     // The real kernel either does better, or says what is wrong in the words that users know.
-    failure = pending.info.is_dynamic ? nullptr : std::current_exception();
+    failure = pending.info.checks_shapes ? std::current_exception() : nullptr;
     return nullptr;
   }
 }
@@ -303,7 +306,7 @@ void Recorder::split(const at::Tensor& tensor, int64_t dim) {
 Tracked& Recorder::prepare_split(const at::Tensor& tensor) {
   settle_twins(tensor, "split");
   if (!storages_.is_pending(tensor)) {
-    check_unlocked(*tensor.storage().unsafeGetStorageImpl());
+    check_unlocked(tensor.storage());
   }
   Tracked& tracked = storages_.track(tensor);
   settle(tracked, "split");

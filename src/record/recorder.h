@@ -53,8 +53,16 @@ class Recorder final : private rules::Tracer {
   void settle(Tracked& tracked, const std::string& cause);
   /// Makes the writes that wait to reach the tensor's memory through another storage.
   void settle_twins(const at::Tensor& tensor, const std::string& cause);
-  /// Settles a tensor, and makes all later writes to it at once.
+  /// Settles a tensor for code that goes by its storage. A write that the recorder does not see
+  /// then causes an error, if the graph reads those bytes.
+  void hand_out(const at::Tensor& tensor, const std::string& cause);
+  /// The same, and all later writes to it are made at once.
   void expose(const at::Tensor& tensor, const std::string& cause);
+  /// Call before a tensor is written, or its storage resized, with no operator.
+  void prepare_write(const at::Tensor& tensor, const std::string& cause);
+  void prepare_resize(const at::Tensor& tensor);
+  /// While this is on, no call is recorded. Returns what it was.
+  bool set_runs_at_once(bool is_on) { return std::exchange(runs_at_once_, is_on); }
   void remember_data(const at::Tensor& tensor);
 
  private:
@@ -103,6 +111,7 @@ class Recorder final : private rules::Tracer {
   Runner& runner_;
   Frontend& frontend_;
   Random random_;
+  bool runs_at_once_ = false;
   /// The operator whose lowering is running. Its own calls of that operator are not lowered again.
   const OperatorInfo* lowering_ = nullptr;
 };

@@ -1,7 +1,5 @@
 #include "record/storages.h"
 
-#include <ATen/MapAllocator.h>
-
 #include <bit>
 
 #include "aten/internals.h"
@@ -19,19 +17,9 @@ at::Tensor bytes_in(const c10::Storage& storage, ir::Span span) {
   return tensor_over(borrow_data(storage), type.geometry, type.element);
 }
 
-/// `Storage::is_alias_of` looks at the data, and so throws for a storage that waits.
-bool is_same(const c10::Storage& a, const c10::Storage& b) {
-  return a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl();
-}
-
 ir::Span addresses_of(const c10::Storage& storage) {
   const auto begin = std::bit_cast<intptr_t>(borrow_data(storage).data());
   return {begin, begin + static_cast<int64_t>(storage.nbytes())};
-}
-
-/// Shared memory is left out: it is how a loader's workers hand their batches over for good.
-bool is_lent(const c10::Storage& storage) {
-  return !storage.resizable() && at::MapAllocator::fromDataPtr(storage.data_ptr()) == nullptr;
 }
 
 /// The span of a view with gaps, widened to whole steps of its outermost dimension where the
@@ -54,14 +42,14 @@ ir::Span aligned_span(const ir::Geometry& view, int64_t storage_bytes) {
 
 c10::Storage Tracked::live_storage() const {
   const bool only_read = !source.expired() && storage.use_count() == 1;
-  return only_read ? c10::Storage() : c10::Storage(storage.lock());
+  return only_read ? c10::Storage() : storage.lock();
 }
 
 Tracked* Storages::find(const at::Tensor& tensor) {
   if (!tensor.has_storage()) {
     return nullptr;
   }
-  const auto found = by_address_.find(tensor.storage().unsafeGetStorageImpl());
+  const auto found = by_address_.find(id_of(tensor.storage()));
   return found == by_address_.end() ? nullptr : found->second;
 }
 
@@ -73,15 +61,14 @@ Tracked& Storages::track(const at::Tensor& tensor) {
     forget_dead();
   }
   Tracked& tracked = *tracked_.emplace_back(std::make_unique<Tracked>(tensor.storage()));
-  by_address_.emplace(tensor.storage().unsafeGetStorageImpl(), &tracked);
+  by_address_.emplace(id_of(tensor.storage()), &tracked);
   return tracked;
 }
 
 void Storages::forget_dead() {
   constexpr size_t kLeastSweep = 64;
   std::erase_if(tracked_, [&](const std::unique_ptr<Tracked>& tracked) {
-    return tracked->storage.expired() &&
-           by_address_.erase(tracked->storage._unsafe_get_target()) > 0;
+    return tracked->storage.expired() && by_address_.erase(tracked->storage.id()) > 0;
   });
   next_sweep_at_ = std::max(kLeastSweep, 2 * tracked_.size());
 }
@@ -117,14 +104,14 @@ Tracked* Storages::pending_twin(const at::Tensor& tensor) {
   }
   const ir::Span addresses = addresses_of(tensor.storage());
   const auto twin = std::ranges::find_if(loans_, [&](const Loan& loan) {
-    return loan.waiting.overlaps(addresses) && !is_same(loan.storage, tensor.storage());
+    return loan.waiting.overlaps(addresses) && id_of(loan.storage) != id_of(tensor.storage());
   });
-  return twin == loans_.end() ? nullptr : by_address_.at(twin->storage.unsafeGetStorageImpl());
+  return twin == loans_.end() ? nullptr : by_address_.at(id_of(twin->storage));
 }
 
 Storages::Loan* Storages::find_loan(const c10::Storage& storage) {
   const auto found = std::ranges::find_if(
-      loans_, [&](const Loan& loan) { return is_same(loan.storage, storage); });
+      loans_, [&](const Loan& loan) { return id_of(loan.storage) == id_of(storage); });
   return found == loans_.end() ? nullptr : &*found;
 }
 
@@ -135,7 +122,7 @@ void Storages::start_waiting(const c10::Storage& storage) {
     (loan != nullptr ? *loan : loans_.emplace_back(Loan{storage, {}})).waiting =
         addresses_of(storage);
   }
-  lock(*storage.unsafeGetStorageImpl(), kWaitingMessage);
+  lock(storage, kWaitingMessage);
 }
 
 ValueId Storages::add_input(const at::Tensor& tensor, const TensorType& type, ir::Layout batch,
@@ -147,6 +134,7 @@ ValueId Storages::add_input(const at::Tensor& tensor, const TensorType& type, ir
     if (!source) {
       tracked.source = source = std::make_shared<Source>(tensor.storage());
     }
+    source->is_watched = tracked.is_watched;
     source->was_written |= !tracked.segments.empty();
     trace_.inputs().add(id, source, type.geometry.span(), tensor);
   }
@@ -183,8 +171,8 @@ Segment& Storages::covering_segment(Tracked& tracked, const at::Tensor& tensor, 
   }
   const TensorType bytes = bytes_type(merged.span, tensor.device());
   const auto batch = tracked.marks.find(bytes.geometry);
-  merged.value = add_input(tensor, bytes, batch.value_or(ir::Layout{}),
-                           batch ? Descent::Data : Descent::None);
+  merged.value =
+      add_input(tensor, bytes, batch.value_or(ir::Layout{}), batch ? Descent::Data : Descent::None);
   for (const Segment& segment : segments) {
     if (touches(segment)) {
       TensorType type = trace_.type(segment.value);
@@ -206,8 +194,7 @@ ValueId Storages::read(const at::Tensor& tensor) {
                                      (tracked == nullptr || tracked->has_data)),
                 "wholebatch: a view reaches outside its storage");
     const auto batch = tracked != nullptr ? tracked->marks.find(type.geometry) : std::nullopt;
-    return add_input(tensor, type,
-                     span.size() > 0 ? batch.value_or(ir::Layout{}) : ir::Layout{},
+    return add_input(tensor, type, span.size() > 0 ? batch.value_or(ir::Layout{}) : ir::Layout{},
                      batch ? Descent::Data : Descent::None);
   }
   const Segment& segment = covering_segment(*tracked, tensor, span);
@@ -256,7 +243,7 @@ void Storages::write(const at::Tensor& tensor, ValueId value) {
     start_waiting(tensor.storage());
   }
   if (tracked.tensor.expired()) {
-    tracked.tensor = WeakTensor((tensor.is_view() ? tensor._base() : tensor).getIntrusivePtr());
+    tracked.tensor = WeakTensor(tensor.is_view() ? at::Tensor(tensor._base()) : tensor);
   }
 }
 
@@ -267,11 +254,11 @@ at::Tensor Storages::make_placeholder(ValueId value) {
   }
   at::Tensor tensor = tensor_over(storage_without_data(type.geometry.bytes(), type.element.device),
                                   type.geometry, type.element);
-  lock(*tensor.storage().unsafeGetStorageImpl(), kWaitingMessage);
+  lock(tensor.storage(), kWaitingMessage);
   Tracked& tracked = track(tensor);
   tracked.birth = Tracked::Birth::Inside;
   tracked.has_data = false;
-  tracked.tensor = WeakTensor(tensor.getIntrusivePtr());
+  tracked.tensor = WeakTensor(tensor);
   tracked.segments.push_back({type.geometry.span(), value});
   return tensor;
 }
@@ -306,7 +293,7 @@ void Storages::protect(Tracked& tracked, ir::Span span) {
   }
   const KernelScope scope;
   const ir::Span covered = read.value_or(span);
-  const at::Tensor copy = bytes_in(c10::Storage(tracked.storage.lock()), covered).clone();
+  const at::Tensor copy = bytes_in(tracked.storage.lock(), covered).clone();
   if (must_restore) {
     tracked.backups.push_back({covered, copy});
   }
@@ -315,8 +302,24 @@ void Storages::protect(Tracked& tracked, ir::Span span) {
   }
 }
 
+void Storages::protect_whole(Tracked& tracked) {
+  const c10::Storage storage = tracked.storage.lock();
+  const ir::Span span{0, static_cast<int64_t>(storage.nbytes())};
+  protect(tracked, span);
+  auto& backups = tracked.backups;
+  if (tracked.birth != Tracked::Birth::Before ||
+      std::ranges::any_of(backups, &Tracked::Backup::is_whole)) {
+    return;
+  }
+  if (backups.empty() || backups.back().span != span) {
+    const KernelScope scope;
+    backups.push_back({span, bytes_in(storage, span).clone()});
+  }
+  backups.back().is_whole = true;
+}
+
 void Storages::install(Tracked& tracked, std::vector<at::Tensor> data) {
-  const c10::Storage storage(tracked.storage.lock());
+  const c10::Storage storage = tracked.storage.lock();
   const KernelScope scope;
   for (size_t i = 0; i < data.size(); ++i) {
     const Segment& segment = tracked.segments[i];
@@ -328,38 +331,41 @@ void Storages::install(Tracked& tracked, std::vector<at::Tensor> data) {
       const bool adopts = is_sole_owner(data[i]) && conforms(data[i], type.geometry, type.element);
       const at::Tensor own =
           adopts ? data[i] : allocate(type.geometry, type.element).copy_(data[i]);
-      move_data(*own.storage().unsafeGetStorageImpl(), *storage.unsafeGetStorageImpl());
+      move_data(own.storage(), storage);
     }
   }
   tracked.has_data = true;
   tracked.segments.clear();
-  unlock(*storage.unsafeGetStorageImpl());
+  unlock(storage);
   if (Loan* loan = find_loan(storage)) {
     loan->waiting = {};
   }
 }
 
 void Storages::drop(Tracked& tracked, const std::string& message) {
-  const auto storage = tracked.storage.lock();
+  const c10::Storage storage = tracked.storage.lock();
   if (storage && !tracked.segments.empty()) {
-    lock(*storage, message);
+    lock(storage, message);
   }
   tracked.segments.clear();
 }
 
 void Storages::roll_back(Tracked& tracked, const std::string& message) {
-  const c10::Storage storage(tracked.storage.lock());
+  const c10::Storage storage = tracked.storage.lock();
   if (!storage || !tracked.has_data) {
     drop(tracked, message);
     return;
   }
   if (!std::exchange(tracked.segments, {}).empty()) {
-    unlock(*storage.unsafeGetStorageImpl());
+    unlock(storage);
   }
   const KernelScope scope;
   for (; !tracked.backups.empty(); tracked.backups.pop_back()) {
     const Tracked::Backup& backup = tracked.backups.back();
-    if (backup.span.end <= static_cast<int64_t>(storage.nbytes())) {
+    if (backup.is_whole) {
+      move_data(backup.bytes.storage(), storage);
+      storage.set_nbytes(backup.span.size());
+    } else if (backup.span.end <= static_cast<int64_t>(storage.nbytes())) {
       bytes_in(storage, backup.span).copy_(backup.bytes);
     }
   }

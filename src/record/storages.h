@@ -3,7 +3,7 @@
 // From mutable tensors to the graph's immutable values.
 //
 // Note [Segments]
-// A tensor is known by its storage and its geometry, never by its TensorImpl, since autograd and
+// A tensor is known by its storage and its geometry, never by its identity, since autograd and
 // `.data` make shallow copies with no operator. The pending contents of a storage are segments:
 // disjoint dense stretches, each with the value that it holds now. A placeholder's storage is one
 // segment. A real storage has one wherever a write waits. Reading a tensor is a view of a segment,
@@ -19,12 +19,12 @@
 #include <unordered_map>
 #include <vector>
 
+#include "aten/storage.h"
+#include "aten/tensor_state.h"
 #include "record/marks.h"
 #include "record/trace.h"
 
 namespace wholebatch::record {
-
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 struct Segment {
   ir::Span span;
@@ -41,22 +41,26 @@ struct Tracked {
   struct Backup {
     ir::Span span;
     at::Tensor bytes;
+    /// It is all of a storage that was then resized, and so gives the size back too.
+    bool is_whole = false;
   };
 
-  explicit Tracked(const c10::Storage& memory) : storage(memory.getWeakStorageImpl()) {}
+  explicit Tracked(const c10::Storage& memory) : storage(memory) {}
 
   /// Null once only the graph holds it.
   c10::Storage live_storage() const;
 
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  WeakStorage storage;
   Birth birth = Birth::Before;
   bool has_data = true;
+  /// Code outside the recorder has reached its memory, so what the graph reads is checksummed.
+  bool is_watched = false;
   /// Its pointer was handed out, or it is part of a sparse tensor, so writes to it cannot wait.
   bool is_exposed = false;
   /// Its autograd history passes through split operators.
   bool differentiates_batch = false;
   /// The tensor that it was made for, or first written through.
-  WeakTensor tensor{c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};
+  WeakTensor tensor;
   std::vector<Segment> segments;
   Marks marks;
   std::weak_ptr<Source> source;
@@ -93,6 +97,8 @@ class Storages {
 
   /// Call before memory is changed at once. Copies what the graph reads or a failure must restore.
   void protect(Tracked& tracked, ir::Span span);
+  /// The same before a storage gets other memory.
+  void protect_whole(Tracked& tracked);
   /// Gives a storage the data of its segments, one tensor each, and ends its wait.
   void install(Tracked& tracked, std::vector<at::Tensor> data);
   /// Ends a storage's wait without its pending data. Using it then throws `message`.
@@ -120,7 +126,7 @@ class Storages {
   Trace& trace_;
   std::vector<std::unique_ptr<Tracked>> tracked_;
   /// A weak reference keeps an address from being used again, so addresses are safe keys.
-  std::unordered_map<const c10::StorageImpl*, Tracked*> by_address_;
+  std::unordered_map<StorageId, Tracked*> by_address_;
   std::vector<Loan> loans_;
   size_t next_sweep_at_ = 0;
 };

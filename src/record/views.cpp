@@ -19,7 +19,7 @@ bool grows_storage(const rules::Call& call) {
 }
 
 /// `set_` looks at the data of both storages unless they are one, so it is given its storage first.
-void set_storage(const rules::Call& call, Stack& stack) {
+void call_set(const rules::Call& call, Stack& stack) {
   const at::Tensor self = call.tensor("self");
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): self is about to get another
   const c10::Storage before = self.storage();
@@ -29,12 +29,12 @@ void set_storage(const rules::Call& call, Stack& stack) {
     after = source.isTensor() ? source.toTensor().storage() : source.toStorage();
   }
   if (after.device() == before.device()) {
-    self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(after));
+    set_storage(self, std::move(after));
   }
   try {
     call.op().callBoxed(stack);
   } catch (...) {
-    self.unsafeGetTensorImpl()->set_storage_keep_dtype(before);
+    set_storage(self, before);
     throw;
   }
 }
@@ -84,9 +84,8 @@ void Recorder::note_lossy_views(const Pending& pending, const at::Tensor& base) 
       ir::Geometry view = geometry_of(result);
       ir::Geometry within = view;
       within.offset -= segment.span.begin / view.itemsize;
-      if (within.offset >= 0 &&
-          !ir::view_rule(trace_.graph().type(segment.value).geometry, within)
-               .cut_for_operand(0, batch)) {
+      if (within.offset >= 0 && !ir::view_rule(trace_.graph().type(segment.value).geometry, within)
+                                     .cut_for_operand(0, batch)) {
         tracked->lossy_views.emplace_back(std::move(view),
                                           Site{pending.info.name, frontend_.where()});
       }
@@ -102,7 +101,7 @@ void Recorder::change_metadata(Pending& pending) {
     settle(*tracked, pending.info.name);
   }
   if (pending.info.name == "aten::set_" && is_strided(self)) {
-    set_storage(pending.call(), pending.stack);
+    call_set(pending.call(), pending.stack);
   } else {
     pending.op.callBoxed(pending.stack);
   }

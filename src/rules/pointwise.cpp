@@ -2,6 +2,7 @@
 
 #include <unordered_set>
 
+#include "aten/internals.h"
 #include "rules/table.h"
 
 namespace wholebatch::rules {
@@ -51,8 +52,7 @@ void allow_reuse(Builder& builder) {
         c10::Dispatcher::singleton().findSchema({"aten::relu_", ""});
   } else if (may_overwrite_operands(name.name)) {
     kernel.implementation.op_into = out_variant(builder.op());
-    if (kernel.implementation.op_into &&
-        !kernel.implementation.op_into->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    if (kernel.implementation.op_into && !has_kernel(*kernel.implementation.op_into, at::kCPU)) {
       kernel.implementation.op_into
           .reset();  // A generated variant computes a fresh result and copies it.
     }

@@ -1,5 +1,6 @@
 #include "rules/table.h"
 
+#include "aten/internals.h"
 #include "rules/tally.h"
 
 namespace wholebatch::rules {
@@ -98,16 +99,8 @@ Stack like_self(const Call& call) {
 }
 
 Returns decompose(const Call& call, Tracer& /*tracer*/) {
-  using Key = c10::DispatchKey;
-  for (const Key key :
-       {Key::CompositeExplicitAutograd, Key::CompositeExplicitAutogradNonFunctional}) {
-    if (call.op().hasKernelForDispatchKey(key)) {
-      Stack stack = call.arguments();
-      call.op().callBoxedForDispatchKey(key, stack);
-      return stack;
-    }
-  }
-  return std::nullopt;
+  Stack stack = call.arguments();
+  return try_explicit_composite(call.op(), stack) ? Returns(std::move(stack)) : std::nullopt;
 }
 
 }  // namespace wholebatch::rules

@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "scope/route.h"
+#include "aten/route.h"
 #include "wholebatch/block.h"
 
 namespace wholebatch {
@@ -28,20 +28,20 @@ class SavedOptimizer {
 };
 
 /// An open block, and its front end for C++.
-class Session final : public scope::Receiver, private Frontend {
+class Session final : public Receiver, private Frontend {
  public:
   Session(const Options& options, std::source_location where)
       : where_(c10::str(where.file_name(), ":", where.line())),
         is_rehearsal_(options.rehearsal),
         block_(options, *this) {}
 
-  static Session* current() { return static_cast<Session*>(scope::current_receiver()); }
+  static Session* current() { return static_cast<Session*>(current_receiver()); }
 
   /// Calls `use` with the block, for this thread alone: autograd has one for each device.
   template <class Use>
   auto with_block(const Use& use) {
     const std::scoped_lock lock(mutex_);
-    const scope::Routing routing(false);
+    const Routing routing(false);
     return use(block_);
   }
 
@@ -83,7 +83,7 @@ class Session final : public scope::Receiver, private Frontend {
   void intercept(const std::function<void()>& body) override {
     const bool outer = std::exchange(is_intercepting_, true);
     const auto restore = c10::make_scope_exit([&] { is_intercepting_ = outer; });
-    const scope::Routing routing(true);
+    const Routing routing(true);
     body();
   }
 
@@ -167,7 +167,7 @@ struct Scope::State {
   int exceptions = std::uncaught_exceptions();
   /// Both are empty if the scope is not enabled.
   std::shared_ptr<Session> session;
-  std::optional<scope::Route> route;
+  std::optional<Route> route;
 };
 
 Scope::Scope(const Options& options, std::source_location where)

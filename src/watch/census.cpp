@@ -39,13 +39,13 @@ void CensusTaker::weigh(Id id, const at::Tensor& tensor) {
   Weight weight;
   weight[Held::Tensors] = 1;
   weight[Held::Nodes] = avoids_autograd_ ? 0 : count_history(tensor, sequence_, nodes_);
-  for (c10::StorageImpl* storage : storages_of(tensor)) {
-    const int64_t bytes = bytes_with_data(*storage);
+  for (const StorageId storage : storages_of(tensor)) {
+    const int64_t bytes = bytes_with_data(storage);
     if (bytes == 0 || !storages_.insert(storage).second) {
       continue;
     }
     const bool is_host = storage->device().is_cpu();
-    const bool is_foreign = is_host && !HostCount::includes(address_of(*storage));
+    const bool is_foreign = is_host && !HostCount::includes(address_of(storage));
     const auto origin = origins_.find(storage);
     weight[is_host ? Held::HostBytes : Held::DeviceBytes] += bytes;
     weight[Held::ForeignBytes] += is_foreign ? bytes : 0;

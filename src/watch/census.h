@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "aten/history.h"
+#include "aten/storage.h"
 #include "watch/counts.h"
 #include "watch/tracer.h"
 
@@ -88,7 +89,7 @@ class CensusTaker {
   Census finish();
 
   const Origins& origins() const { return origins_; }
-  bool has_reached(const c10::StorageImpl* storage) const { return storages_.contains(storage); }
+  bool has_reached(StorageId storage) const { return storages_.contains(storage); }
 
  private:
   struct Entry {
@@ -113,7 +114,7 @@ class CensusTaker {
   int64_t counted_allocations_ = 0;
   std::vector<Entry> entries_;
   std::unordered_map<Id, Holding> holdings_;
-  std::unordered_set<const c10::StorageImpl*> storages_;
+  std::unordered_set<StorageId> storages_;
   std::unordered_set<const void*> nodes_;
 };
 

@@ -31,7 +31,7 @@ struct Change {
 
 const Origin* origin_of(const Holder& holder, const Origins& origins) {
   if (holder.tensor != nullptr) {
-    for (const c10::StorageImpl* storage : storages_of(*holder.tensor)) {
+    for (const StorageId storage : storages_of(*holder.tensor)) {
       if (const auto found = origins.find(storage); found != origins.end()) {
         return &found->second;
       }
@@ -169,7 +169,7 @@ class Comparison {
       if (const Origin* origin = origin_of(holders_[tensor], origins_)) {
         origins.push_back(origin);
       }
-      for (const c10::StorageImpl* storage : storages_of(*holders_[tensor].tensor)) {
+      for (const StorageId storage : storages_of(*holders_[tensor].tensor)) {
         if (rate(id, Held::DeviceBytes) > 0 && !storage->device().is_cpu()) {
           growth.device = storage->device();
         }

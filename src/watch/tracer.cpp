@@ -13,6 +13,7 @@
 #include "aten/history.h"
 #include "aten/internals.h"
 #include "aten/storage.h"
+#include "aten/tensor_state.h"
 
 namespace wholebatch::watch {
 namespace {
@@ -36,15 +37,15 @@ void for_each_tensor(const Values& values, Visit visit) {
 
 /// Empty for tensors whose `sizes()` would throw or call into Python.
 at::IntArrayRef plain_sizes(const at::Tensor& tensor) {
-  const bool is_plain = !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python) &&
-                        !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  const bool is_plain =
+      !tensor.is_nested() && !is_python_subclass(tensor) && !has_symbolic_sizes(tensor);
   return is_plain ? tensor.sizes() : at::IntArrayRef();
 }
 
 /// An operator that no other operator called.
 struct Call : at::ObserverContext {
   size_t shapes = 0;
-  std::vector<const c10::StorageImpl*> operands;
+  std::vector<StorageId> operands;
 };
 
 thread_local bool is_in_call = false;
@@ -100,7 +101,7 @@ class Observer {
     auto call = std::make_unique<Call>();
     call->shapes = std::hash<std::string_view>()(name);
     for_each_tensor(function.inputs(), [&](const at::Tensor& tensor) {
-      call->operands.push_back(storage_of(tensor).unsafeGetStorageImpl());
+      call->operands.push_back(id_of(storage_of(tensor)));
       for (const int64_t size : plain_sizes(tensor)) {
         call->shapes = c10::hash_combine(call->shapes, c10::twang_mix64(size));
       }
@@ -121,7 +122,7 @@ class Observer {
   /// once for a whole backward pass, all of which has the same line.
   std::string locate() const {
     const Locate locate = locate_;
-    const bool is_kernel = c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python);
+    const bool is_kernel = are_modes_bypassed();
     if (locate == nullptr || is_kernel) {
       return {};
     }
@@ -148,12 +149,12 @@ class Observer {
             tracer->sizes_.size() < kMostShapes) {
           tracer->sizes_.insert(sizes.begin(), sizes.end());
         }
-        const c10::StorageImpl* storage = storage_of(tensor).unsafeGetStorageImpl();
+        const StorageId storage = id_of(storage_of(tensor));
         const bool is_made = std::ranges::count(call.operands, storage) == 0;
         const bool is_extended = !is_made && !tensor.is_view() && history_edge(tensor);
         if (storage != nullptr && (is_made || is_extended)) {
           const auto [entry, is_new] = tracer->entries_.try_emplace(
-              storage, storage_of(tensor).getWeakStorageImpl(),
+              storage, WeakStorage(storage_of(tensor)),
               Origin{.is_grad_with_graph = is_grad_with_graph}, is_made ? tracer->step_ : 0);
           if (is_new || is_extended) {
             entry->second.origin.where = where;
@@ -201,14 +202,14 @@ std::set<int64_t> Tracer::sizes() const {
 
 Origins Tracer::origins() {
   // Released after the lock: the last owner of a storage may run any code.
-  std::vector<c10::intrusive_ptr<c10::StorageImpl>> held;
+  std::vector<c10::Storage> held;
   const auto lock = Observer::get().lock();
   Origins origins;
   for (const auto& [address, entry] : entries_) {
     if (auto storage = entry.storage.lock()) {
       Origin& origin = origins[address] = entry.origin;
-      origin.bytes = bytes_with_data(*storage);
-      origin.device = storage->device();
+      origin.bytes = bytes_with_data(address);
+      origin.device = storage.device();
       origin.is_fresh = entry.step == step_;
       held.push_back(std::move(storage));
     }

@@ -10,6 +10,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "aten/storage.h"
+
 namespace wholebatch::watch {
 
 /// The user's line that this thread is running, or nothing. It is called on any thread, and must
@@ -28,7 +30,7 @@ struct Origin {
   bool is_grad_with_graph = false;
 };
 
-using Origins = std::unordered_map<const c10::StorageImpl*, Origin>;
+using Origins = std::unordered_map<StorageId, Origin>;
 
 /// Observes the operators of all threads and devices, as the profiler does, at a cost of some
 /// microseconds each. It keeps no tensor alive.
@@ -58,7 +60,7 @@ class Tracer {
 
   struct Entry {
     /// Keeps the address from being used again.
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    WeakStorage storage;
     Origin origin;
     int64_t step;
   };
@@ -74,7 +76,7 @@ class Tracer {
   bool saw_new_shape_ = false;
   std::unordered_set<size_t> shapes_;
   std::set<int64_t> sizes_;
-  std::unordered_map<const c10::StorageImpl*, Entry> entries_;
+  std::unordered_map<StorageId, Entry> entries_;
   size_t next_sweep_ = 0;
 };
 

@@ -154,6 +154,27 @@ TEST(a_budget_that_is_too_small_names_one_that_is_enough) {
   expect(model->parameters()[0].grad().abs().sum().item<double>() > 0);
 }
 
+TEST(a_refusal_that_is_caught_still_ends_the_scope) {
+  const Tensor total = torch::zeros({});
+  expect_error<BudgetError>("budget", [&] {
+    const Scope scope(kMiB);
+    const Tensor x = split(torch::ones({4000, 1}));
+    total.add_(x.sum());
+    expect_error<BudgetError>("budget", [&] { read(x.expand({-1, 500}) * 2); });
+  });
+  expect(total.item<double>() == 0);
+}
+
+TEST(a_scope_can_end_on_another_thread) {
+  const Tensor total = torch::zeros({});
+  for (int step = 0; step < 2; ++step) {
+    Scope scope;
+    total.add_(split(torch::ones({4})).sum());
+    std::thread([&] { scope.finish(); }).join();
+  }
+  expect(total.item<double>() == 8);
+}
+
 TEST(a_scope_in_a_destructor_finishes_while_an_exception_passes) {
   Tensor total;
   expect_error<std::domain_error>("stop", [&] {

@@ -4,7 +4,7 @@
 // fake tensors have the key's fallback. So each operator gets a kernel of its own, which hands
 // their calls on to the kernel that it displaced.
 
-#include "scope/route.h"
+#include "aten/route.h"
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -17,7 +17,7 @@
 
 #include "aten/kernel.h"
 
-namespace wholebatch::scope {
+namespace wholebatch {
 namespace {
 
 constexpr c10::DispatchKey kKey = c10::DispatchKey::Fake;
@@ -118,7 +118,8 @@ class Registry final : public c10::OpRegistrationListener {
 }  // namespace
 
 Receiver* current_receiver() {
-  return dynamic_cast<Receiver*>(c10::ThreadLocalDebugInfo::get(slot()));
+  auto* receiver = dynamic_cast<Receiver*>(c10::ThreadLocalDebugInfo::get(slot()));
+  return receiver != nullptr && receiver->is_connected() ? receiver : nullptr;
 }
 
 Routing::Routing(bool is_on) : was_on_(c10::impl::tls_is_dispatch_key_included(kKey)) {
@@ -127,8 +128,22 @@ Routing::Routing(bool is_on) : was_on_(c10::impl::tls_is_dispatch_key_included(k
 
 Routing::~Routing() { c10::impl::tls_set_dispatch_key_included(kKey, was_on_); }
 
-Route::Route(std::shared_ptr<Receiver> receiver) : receiver_(slot(), std::move(receiver)) {
+Route::Route(std::shared_ptr<Receiver> receiver) : receiver_(std::move(receiver)) {
   Registry::get().intercept_new_operators();
+  slot_.emplace(slot(), receiver_);
+  routing_.emplace(true);
+  receiver_->is_connected_ = true;
 }
 
-}  // namespace wholebatch::scope
+Route::~Route() {
+  receiver_->is_connected_ = false;
+  if (std::this_thread::get_id() != thread_) {
+    // The guards restore the state of the thread that made them, so this one's is put back after.
+    const c10::DebugInfoGuard own_slot(slot(), receiver_);
+    const Routing own_routing(false);
+    routing_.reset();
+    slot_.reset();
+  }
+}
+
+}  // namespace wholebatch
