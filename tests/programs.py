@@ -1,7 +1,7 @@
 """Random programs as Python source. Each line is tried in plain PyTorch before it is accepted."""
 
-import math
 import random
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ import wholebatch as wb
 
 # In a template, {a} is the chosen tensor and {b} another that broadcasts with it, {c} has its
 # shape, {d} and {e} are dimensions of it, {n} is the size of {d}, and {i} < {j} lie within that.
+# {half} is float16 or bfloat16.
 POINTWISE = [
     "{a}.tanh()",
     "{a}.sin() * 2",
@@ -28,6 +29,11 @@ POINTWISE = [
     "torch.full({shape}, 0.7)",
     "{a}.new_ones({shape}) * {b}",
     "torch.arange({n}).div({n}).view({along}) + {a}",
+    "torch._foreach_add([{a}, {c}], [{c}, {a}], alpha=0.5)[-1]",
+    "torch._foreach_tanh([{b}, {a}])[1]",
+    # These round as plain PyTorch does in any plan, since they add nothing up.
+    "{a}.to({half}).double()",
+    "({a}.to({half}) * {b}.detach().sin().to({half})).double()",
 ]
 VIEWS = [
     "{a}.transpose({d}, {e})",
@@ -42,6 +48,9 @@ VIEWS = [
     "{a}.flatten(0, {d})",
     "{a}.reshape({reshaped})",
     "{a}.contiguous()",
+    "{a}.permute({order})",
+    "{a}.permute({order}).clone().flatten()",
+    "{a}.contiguous(memory_format=torch.channels_last)",
     "{a}.chunk(2, {d})[-1]",
     "{a}.chunk(3, {d})[0]",
     "{a}.unsqueeze({d}).expand({expanded})",
@@ -85,6 +94,7 @@ REDUCTIONS = [
     "({a}.sin() / {n} + 1).prod({d}) / 2",
     "({a} + 3).norm(dim={d})",
     "({a} > 0.3).sum({d}) / {n}",
+    "torch.stack(torch._foreach_norm([{a} + 3, {b} + 3])).log1p()",
 ]
 LAYERS = [
     "{a} @ {m}",
@@ -98,6 +108,8 @@ LAYERS = [
     "F.embedding(labels.clamp(min=0), {a})",
     "F.cross_entropy({a}, labels, ignore_index=-1)",
     "F.mse_loss({a}, {c})",
+    "{a} @ other.T",
+    "(y @ other.T).log_softmax({k} - 1) @ other / len(other)",
 ]
 READS = [
     "{a} + {b}.mean().item()",
@@ -107,6 +119,11 @@ READS = [
     "torch.tensor({a}.tolist())",
     "torch.from_numpy({a}.detach().cpu().numpy().copy()).to({a}.device)",
     "{a} + len(repr({b}.detach() > 0.3)) % 2",
+    "{a} - float({a}.detach().amax())",
+    "{a} / (1 + int(({b} > 0.3).sum()))",
+    "{a} * (1 + torch.equal({a} > 0.3, {c} > 0.3))",
+    "{a}[({c} > 0.3).nonzero(as_tuple=True)]",
+    "{a} + (0 if weight.grad is None else weight.grad.tanh().mean().item())",
 ]
 WRITES = [
     "{a}.mul_(0.5)",
@@ -120,11 +137,15 @@ WRITES = [
     "{a}[{before}{i}] = 0.2",
     "{a}[{before}{i}:{j}] += {c}[{before}{i}:{j}]",
     "{a}[{c} > 0.3] = 0.4",
+    "{a}[{c} > 0.3] = {b}.mean()",
     "{a}.index_add_({d}, torch.arange({n}).flip(0), {c})",
     "{a}.data.sub_({b}.data, alpha=0.1)",
     "{a}.data.view(torch.int64).bitwise_xor_(-(2**63))",
     "torch.add({c}.data, {b}.data, out={a}.data)",
     "torch._foreach_mul_([{a}.data, {c}.data], 0.9)",
+    "torch._foreach_add_([{a}], [{c}], alpha=0.5)",
+    "torch._foreach_lerp_([{a}.detach()], [{c}.detach()], 0.25)",
+    "torch._foreach_copy_([{a}], [{c}])",
     "{a}.data = {c}.data * 0.5",
     "state.add_({b}.detach().mean())",
     "state[1].copy_({b}.detach().reshape(-1, 4).mean(0))",
@@ -135,35 +156,119 @@ DRAWS = [
     "{a} * torch.bernoulli({c}.detach().sigmoid())",
     "{a}.data.uniform_()",
 ]
-FAMILIES = [POINTWISE, VIEWS, MOVEMENT, REDUCTIONS, LAYERS, READS, WRITES, DRAWS]
-SHARES = [4, 6, 2, 2, 3, 0.8, 5, 0]
+NOT_FINITE = [
+    "{a}.masked_fill({c} > 0.3, -torch.inf)",
+    "{a}.masked_fill({c} > 0.3, -torch.inf).softmax({d})",
+    "{a}.masked_fill({c} > 0.3, -torch.inf).logsumexp({d})",
+    "torch.where({c} > 1.3, torch.nan, {a})",
+    "{a}.detach().sigmoid() / ({c} < 1.3)",
+    "{a}.nan_to_num(0.1, 2, -2)",
+    "torch.where({a}.isfinite(), {a}, 0.2)",
+    "{a}.nansum({d}) / {n}",
+    "{a}.nanmean({d})",
+    "{a}.detach().max({d}).values",
+    "{a}.clamp(-2, 2)",
+]
+#: Sums in half precision of a leaf `p`, whose elements lie between 0.5 and 2.5. Their last bits
+#: depend on the order, so no later line uses them.
+HALF_SUMS = [
+    "p.sum({d})",
+    "p.mean()",
+    "p.logsumexp({d})",
+    "p.log_softmax({d})",
+    "p.softmax({d})",
+    "p.norm(dim={d})",
+    "p.mT @ p / 64",
+    "p.cumsum({d})",
+    "F.mse_loss(p, torch.zeros_like(p))",
+    # In float16 these overflow on the way, and not at the end.
+    "p.mul(20000).mean({d})",
+    "p.mul(200).norm() / 200",
+]
+FAMILIES = [POINTWISE, VIEWS, MOVEMENT, REDUCTIONS, LAYERS, READS, WRITES, DRAWS, HALF_SUMS]
+SHARES = [4, 6, 2, 2, 3, 1.2, 5, 0, 0.6]
 #: A program with draws must run whatever is drawn, so none of its shapes may depend on data.
-SHARES_WITH_DRAWS = [4, 6, 2, 2, 3, 0, 5, 5]
+SHARES_WITH_DRAWS = [4, 6, 2, 2, 3, 0, 5, 5, 0]
+
+#: Lines that plain PyTorch refuses for their data, or for a write to what autograd has saved.
+FAILURES = [
+    "{a}.index_select({d}, torch.tensor([0, {n}]))",
+    "{a}.gather({d}, ({c} > 0.3).long() * {n})",
+    "{a}.scatter_add({d}, -({c} > 0.3).long(), {c})",
+    "{a}[{before}labels * {n}]",
+    "F.embedding(labels, {a})",
+    "F.cross_entropy({a}, labels)",
+    "torch.autograd.grad(F.nll_loss(h, labels + 3), h)[0]",
+    "F.one_hot(labels, 2)",
+    "F.binary_cross_entropy({a}, {c}.detach().sigmoid())",
+    "torch.linalg.cholesky(-{a}.mT @ {a})",
+    "({a} > 0.3).long() // ({c} > 0.3).long()",
+    "torch.autograd.grad([w := {a}.tanh(), w.detach().mul_(2)][0].sum(), {a})[0]",
+    "torch.autograd.grad([w := {a}.tanh(), torch._foreach_mul_([w.detach()], 2)][0].sum(), {a})[0]",
+]
+ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How the inputs of one seed differ from the usual."""
+
+    is_permuted: bool
+    has_equal_batches: bool
+    is_finite: bool
+
+    @staticmethod
+    def of(seed):
+        chance = random.Random(seed).random
+        return Traits(chance() < 0.4, chance() < 0.4, chance() < 0.8)
+
+
+def _permuted(tensor):
+    """The same values, with the dimensions in a random order in memory."""
+    order = torch.randperm(tensor.dim()).tolist()
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
 
 
 def make_inputs(seed, rows):
-    """The tensors that a program starts from. `other` is a second batch, of another size."""
+    """The tensors that a program starts from. `other` is a second batch."""
     torch.manual_seed(seed)
+    traits = Traits.of(seed)
     inputs = {
-        "x": torch.randn(rows, 4, 2).requires_grad_(seed % 2 == 0),
+        "x": torch.randn(rows, 4, 2),
         "y": torch.randn(rows, 4),
         "time_major": torch.randn(3, rows, 4),
-        "other": torch.randn(4, rows + 2).T,
+        "other": torch.randn(4, rows if traits.has_equal_batches else rows + 2).T,
         "labels": torch.randint(3, (rows,)) - 1,
-        "weight": torch.randn(4, 4).div(2).requires_grad_(),
-        "bias": torch.randn(4).requires_grad_(),
+        "weight": torch.randn(4, 4).div(2),
+        "bias": torch.randn(4),
         "state": torch.randn(3, 4),
         "mean": torch.zeros(4),
         "variance": torch.ones(4),
     }
+    if not traits.is_finite:
+        inputs["x"][-1, 0, 0] = (torch.inf, -torch.inf, torch.nan)[seed % 3]
+    if traits.is_permuted:
+        inputs = {name: _permuted(tensor) for name, tensor in inputs.items()}
+    for name in ("weight", "bias", "x")[: 3 - seed % 2]:
+        inputs[name].requires_grad_()
     if seed % 3 == 0:
-        inputs["weight"].grad = torch.randn(4, 4)
+        inputs["weight"].grad = torch.randn_like(inputs["weight"])
     return inputs
+
+
+def strides_of(tensor):
+    """Those that place an element. PyTorch's own kernels disagree on the others."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return tuple(stride if size > 1 and tensor.numel() else None for size, stride in pairs)
+
+
+def _namespace(inputs):
+    return {"torch": torch, "F": F, "wb": wb, "strides_of": strides_of, "halves": [], **inputs}
 
 
 def execute(source, inputs):
     """Runs a program, and returns what it names `result`."""
-    names = {"torch": torch, "F": F, "wb": wb, **inputs}
+    names = _namespace(inputs)
     exec(source, names)
     return names["result"]
 
@@ -190,16 +295,17 @@ class _Writer:
 
     def __init__(self, seed, rows, attempt, shares):
         self.random = random.Random(f"{seed} {attempt}")
-        self.shares = shares
+        self.is_finite = Traits.of(seed).is_finite
+        self.shares = [*shares, 0 if self.is_finite else 4]
         self.most_elements = 100 * (rows + 2)
-        self.names = {"torch": torch, "F": F, "wb": wb, **make_inputs(seed, rows)}
+        self.names = _namespace(make_inputs(seed, rows))
         self.tensors = ["state", "bias", "weight", "other", "time_major", "y", "x"]
         self.lines = []
 
     def attempt(self, line):
         try:
             exec(line, self.names)
-        except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
+        except ERRORS:
             return False
         self.lines.append(line)
         return True
@@ -258,16 +364,22 @@ class _Writer:
             "expanded": [*shape[:d], 2, *shape[d:]],
             "reshaped": self.reshaped(a.numel()),
             "strided": self.strided(a),
+            "order": self.random.sample(range(a.dim()), a.dim()),
+            "half": self.random.choice(["torch.float16", "torch.bfloat16"]),
         }
 
     def is_tame(self, tensor):
         """Small, and with numbers of a size at which rounding stays far below the tolerance."""
         fits = tensor.numel() <= self.most_elements and tensor.dim() <= 5
-        return fits and bool((tensor.detach().abs() < 30).all())
+        values = tensor.detach() if self.is_finite else tensor.detach().nan_to_num(0, 0, 0)
+        return fits and bool((values.abs() < 30).all())
 
     def add_line(self):
-        family = self.random.choices(FAMILIES, self.shares)[0]
+        family = self.random.choices([*FAMILIES, NOT_FINITE], self.shares)[0]
         template = self.random.choice(family)
+        if family is HALF_SUMS:
+            self.attempt(_HALF_SUM.replace("SUM", template).format(**self.blanks(writes=False)))
+            return
         for _ in range(4):
             line = template.format(**self.blanks(writes="_(" in template or family is WRITES))
             name = f"v{len(self.lines)}"
@@ -275,6 +387,16 @@ class _Writer:
                 if family is not WRITES and self.is_tame(self.names[name]):
                     self.tensors.append(name)
                 return
+
+    def failing_line(self):
+        """A line that plain PyTorch refuses, for its data or its shapes. Its value is used."""
+        family = self.random.choice([FAILURES, FAILURES, POINTWISE, VIEWS, MOVEMENT, LAYERS])
+        for _ in range(100):
+            line = f"failed = {self.random.choice(family).format(**self.blanks(writes=False))}"
+            if not self.attempt(line):
+                return line
+            self.lines.pop()
+        return "failed = y.gather(1, labels[:, None] + 5)"
 
     def add_gradients(self, ending):
         """A loss of those tensors whose history no write has spoilt, and then `ending`."""
@@ -287,6 +409,10 @@ class _Writer:
         return self.attempt("loss = " + " + ".join([*terms, "bias.sum()"])) and self.attempt(ending)
 
 
+_HALF_SUM = (
+    "p = {a}.detach().sin().add(1.5).to({half}).requires_grad_(); total = SUM; "
+    "halves += [total.detach(), *torch.autograd.grad(total, p, torch.ones_like(total))]"
+)
 _LENIENT = "retain_graph=True, allow_unused=True"
 FIRST_ORDER = "loss.backward(retain_graph=True)"
 SECOND_ORDER = (
@@ -295,7 +421,7 @@ SECOND_ORDER = (
 )
 
 
-def _draft(writer):
+def _draft(writer, fails):
     writer.attempt("wb.split((x, y, labels)), wb.split(time_major, 1), wb.split(other)")
     writer.attempt("h = F.linear(y, weight, bias)")
     writer.tensors.append("h")
@@ -304,18 +430,29 @@ def _draft(writer):
             writer.add_line()
         writer.add_gradients(writer.random.choice([FIRST_ORDER, SECOND_ORDER]))
     kept = {f"{writer.pick()}.data" for _ in range(writer.random.randint(0, 3))}
-    return "\n".join([*writer.lines, f"result = [{', '.join(['loss', *sorted(kept)])}]"])
+    values = ["loss", *sorted(kept)]
+    if fails:
+        writer.lines.append(writer.failing_line())
+        values.append("failed.data")
+    strides = ", ".join(f"{name}=strides_of({name})" for name in writer.tensors)
+    ending = f"result = dict(values=[{', '.join(values)}], halves=halves, strides=dict({strides}))"
+    return "\n".join([*writer.lines, ending])
 
 
-def write_program(seed, rows, shares=SHARES):
-    """The source of a program that runs in plain PyTorch on `make_inputs(seed, rows)`."""
+def write_program(seed, rows, shares=SHARES, *, fails=False):
+    """The source of a program that runs in plain PyTorch on `make_inputs(seed, rows)`.
+
+    If it `fails`, it runs up to the line that assigns `failed`.
+    """
     for attempt in range(100):
         # A line that was refused may have had an effect first, so the rest is run afresh.
         try:
-            source = _draft(_Writer(seed, rows, attempt, shares))
-            result = execute(source, make_inputs(seed, rows))
-        except (RuntimeError, IndexError, ValueError, NameError):
+            source = _draft(_Writer(seed, rows, attempt, shares), fails)
+            names = _namespace(make_inputs(seed, rows))
+            exec(source.partition("failed = ")[0], names)
+            loss = names["loss"]
+        except (*ERRORS, NameError, KeyError):
             continue
-        if math.isfinite(result[0].item()):
+        if loss.isfinite() or not Traits.of(seed).is_finite:
             return source
     raise AssertionError(f"seed {seed} gives no program")

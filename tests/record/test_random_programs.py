@@ -4,13 +4,15 @@ import pytest
 import torch
 
 import wholebatch as wb
-from programs import SHARES_WITH_DRAWS, execute, make_inputs, write_program
-from support import assert_same, snapshot
+from programs import ERRORS, SHARES_WITH_DRAWS, execute, make_inputs, strides_of, write_program
+from support import assert_same, named_leaves, snapshot
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore")]
 
 #: Tens of operators in a row, differentiated twice, each of which may magnify rounding a little.
 TOLERANCE = 1e-8
+#: One sum in half precision and its gradient, in units of the last place of the largest element.
+HALF_TOLERANCE = 8
 #: Several equal another size of the inputs, so that the batch cannot be told by its size.
 ROWS = (2, 3, 4, 5, 6, 8, 7, 1, 4, 12, 5)
 
@@ -31,7 +33,18 @@ def on_device(device):
 def outcome(source, inputs, **options):
     with wb.budget(**options) as run:
         result = wb.keep(execute(source, inputs))
-    return snapshot(result=result, inputs=inputs), run.report
+    leaves = named_leaves({"result": result, "inputs": inputs}, "")
+    strides = {path: strides_of(leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+    return snapshot(result=result, inputs=inputs, strides=strides), run.report
+
+
+def assert_same_outcome(actual, expected):
+    """Values, NaNs and infinities, and strides both inside the block and after it."""
+    assert actual.keys() == expected.keys()
+    for path, wanted in expected.items():
+        is_half = path.startswith("result.halves")
+        tolerance = HALF_TOLERANCE * torch.finfo(wanted.dtype).eps if is_half else TOLERANCE
+        assert_same({path: actual[path]}, {path: wanted}, tolerance)
 
 
 def test_any_micro_batch_gives_the_plain_result(seed):
@@ -41,7 +54,7 @@ def test_any_micro_batch_gives_the_plain_result(seed):
     expected, _ = outcome(source, make_inputs(seed, rows), enabled=False)
     for micro_batch in (1, 3, None):
         actual, _ = outcome(source, make_inputs(seed, rows), micro_batch=micro_batch)
-        assert_same(actual, expected, TOLERANCE)
+        assert_same_outcome(actual, expected)
 
 
 def test_an_exception_undoes_a_program(seed):
@@ -54,6 +67,21 @@ def test_an_exception_undoes_a_program(seed):
     assert_same(snapshot(inputs=inputs), before, tolerance=0)
 
 
+def test_a_program_raises_what_plain_pytorch_raises_and_is_undone(seed):
+    rows = ROWS[seed % len(ROWS)]
+    source = write_program(seed, rows, fails=True)
+    print(source)
+    with pytest.raises(ERRORS) as plain:
+        outcome(source, make_inputs(seed, rows), enabled=False)
+    for micro_batch in (2, None):
+        inputs = make_inputs(seed, rows)
+        before = snapshot(inputs=inputs)
+        with pytest.raises(plain.type) as raised:
+            outcome(source, inputs, micro_batch=micro_batch)
+        assert raised.type is plain.type
+        assert_same(snapshot(inputs=inputs), before, tolerance=0)
+
+
 def test_draws_are_those_of_pytorch_or_else_the_same_in_any_plan(seed):
     rows = ROWS[seed % len(ROWS)]
     source = write_program(seed, rows, SHARES_WITH_DRAWS)
@@ -61,7 +89,7 @@ def test_draws_are_those_of_pytorch_or_else_the_same_in_any_plan(seed):
     for first, second in [({"enabled": False}, {"random": "torch"}), ({}, {})]:
         expected, _ = outcome(source, make_inputs(seed, rows), **first)
         actual, _ = outcome(source, make_inputs(seed, rows), micro_batch=2, **second)
-        assert_same(actual, expected, TOLERANCE)
+        assert_same_outcome(actual, expected)
 
 
 def test_the_tightest_budget_gives_the_plain_result_and_tighter_ones_change_nothing(seed, tmp_path):
@@ -82,5 +110,5 @@ def test_the_tightest_budget_gives_the_plain_result_and_tighter_ones_change_noth
             memory = max(error.needed_bytes, memory * 5 // 4)
         assert_same(snapshot(inputs=inputs), before, tolerance=0)
         inputs = make_inputs(seed, rows)
-    assert_same(actual, expected, TOLERANCE)
+    assert_same_outcome(actual, expected)
     assert report.peak_bytes <= memory
