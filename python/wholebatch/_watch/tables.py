@@ -49,7 +49,7 @@ def is_keyed_by_shape(links: list[Link], sizes: set[int]) -> bool:
     return 2 * expected >= len(newer) and not _count_steps(keys, sizes)
 
 
-def _entries(table: Any, depth: int = 0) -> Iterator[tuple[object, object]]:
+def _entries(table: Any, depth: int = 0) -> Iterator[tuple[Any, Any]]:
     """Keys and values, newest first. The key of a nested entry is a tuple of the keys above it."""
     if type(table) in _PLAIN:
         yield from ((item, None) for item in list(table)[::-1])
@@ -66,15 +66,15 @@ def _parts(key: Any, depth: int = 0) -> Iterator[Hashable]:
     if type(key) is str:
         yield from map(int, _NUMBER.findall(key))
         yield _NUMBER.sub("#", key)
-    elif is_a(key, numbers.Integral):
+    elif issubclass(type(key), numbers.Integral):
         yield operator.index(key)
     elif type(key) in (float, bytes, torch.device):
-        yield type(key), key
+        yield type(key).__name__, key
     elif depth < _MOST_DEPTH and (members := _members(key)) is not None:
         for member in members:
             yield from _parts(member, depth + 1)
     else:
-        yield object, id(key)
+        yield "object", id(key)
 
 
 def _members(key: Any) -> list[object] | None:
