@@ -35,7 +35,12 @@ UNINITIALISED = ("empty", "new_empty", "resize")
 #: They pass their backward something that has no meaning alone.
 OPAQUE = ("_ctc_loss", "mkldnn_rnn_layer")
 #: Their kernels read by pointer, whatever the strides.
-NEED_THEIR_STRIDES = ("flash_attention", "fractional_max_pool3d_backward")
+NEED_THEIR_STRIDES = (
+    "flash_attention",
+    "adaptive_max_pool3d_backward",
+    "fractional_max_pool2d_backward",
+    "fractional_max_pool3d_backward",
+)
 SKIPPED = (*UNINITIALISED, "jiterator")  # That needs a GPU.
 #: They fail by themselves when the batch changes the order of sums, with no rule at fault: a
 #: singular vector of a repeated value is arbitrary, and so is the rank of a singular matrix.

@@ -22,7 +22,9 @@ at::MemoryFormat memory_format_of(Convolution convolution) {
   auto& [input, weight, stride, padding, dilation, transposed, output_padding, groups] =
       convolution;
   if (weight.dim() == 3) {
-    input = as_image(input, ir::contiguous(input.sizes().vec(), input.element_size()));
+    input = as_image(input, input.is_contiguous()
+                                ? geometry_of(input)
+                                : ir::contiguous(input.sizes().vec(), input.element_size()));
     weight = as_image(weight, geometry_of(weight));
     stride.insert(stride.begin(), 1);
     padding.insert(padding.begin(), 0);

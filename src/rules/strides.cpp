@@ -40,17 +40,11 @@ FixReturns on_cpu(FixReturns fix) {
   };
 }
 
-/// Channels-last if "self" is, and is a batch of images with `spatial` dimensions.
-FixReturns format_of_self(int64_t spatial) {
-  return [spatial](const Call& call, at::Device /*device*/, Stack& returns) {
-    const Tensor self = call.tensor("self");
-    set_format(returns[0], self.dim() == spatial + 2 ? self.suggest_memory_format()
-                                                     : at::MemoryFormat::Contiguous);
+/// Channels-last if the operand is.
+FixReturns format_of(const char* operand) {
+  return [operand](const Call& call, at::Device /*device*/, Stack& returns) {
+    set_format(returns[0], call.tensor(operand).suggest_memory_format());
   };
-}
-
-void format_of_first(const Call& call, at::Device /*device*/, Stack& returns) {
-  set_format(returns[0], call.tensor("0").suggest_memory_format());
 }
 
 /// LAPACK's matrices are column-major.
@@ -127,17 +121,17 @@ void add_strides(Table& table) {
       table[name].fix_returns = returns;
     }
   };
-  fix({"_log_softmax_backward_data", "glu_backward", "native_layer_norm_backward"}, contiguous);
+  fix({"_log_softmax_backward_data", "glu_backward", "native_layer_norm_backward",
+       "nll_loss2d_forward"},
+      contiguous);
   fix({"nonzero_static"}, on_cpu(contiguous));
-  fix({"reflection_pad2d", "reflection_pad2d_backward", "replication_pad2d",
-       "replication_pad2d_backward", "max_unpool2d", "pixel_shuffle", "pixel_unshuffle"},
-      on_cpu(format_of_self(2)));
-  fix({"reflection_pad3d", "reflection_pad3d_backward", "replication_pad3d",
-       "replication_pad3d_backward"},
-      on_cpu(format_of_self(3)));
-  fix({"channel_shuffle", "_batch_norm_with_update", "_batch_norm_no_update",
-       "_native_batch_norm_legit_no_training"},
-      on_cpu(format_of_first));
+  fix({"reflection_pad2d", "reflection_pad2d_backward", "reflection_pad3d",
+       "reflection_pad3d_backward", "replication_pad2d", "replication_pad2d_backward",
+       "replication_pad3d", "replication_pad3d_backward", "max_unpool2d", "pixel_shuffle",
+       "pixel_unshuffle", "channel_shuffle"},
+      on_cpu(format_of("self")));
+  fix({"_batch_norm_with_update", "_batch_norm_no_update", "_native_batch_norm_legit_no_training"},
+      on_cpu(format_of("input")));
   fix({"linalg_eig"}, on_cpu(column_major(1)));
   fix({"_linalg_svd"}, on_cpu(column_major(2)));
   fix({"_fft_c2c", "_fft_r2c", "_fft_c2r"}, on_cpu(fft));
