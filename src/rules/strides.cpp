@@ -47,6 +47,15 @@ FixReturns format_of(const char* operand) {
   };
 }
 
+/// A single volume can be channels-last too.
+void max_pool3d_backward(const Call& call, at::Device /*device*/, Stack& returns) {
+  const Tensor self = call.tensor("self");
+  if (self.dim() == 4 && !self.is_contiguous() && self.stride(0) == 1 &&
+      self.stride(1) > self.stride(2) && self.stride(2) > self.stride(3)) {
+    set_order(returns[0], {1, 2, 3, 0});
+  }
+}
+
 /// LAPACK's matrices are column-major.
 FixReturns column_major(size_t index) {
   return [index](const Call& /*call*/, at::Device /*device*/, Stack& returns) {
@@ -132,6 +141,7 @@ void add_strides(Table& table) {
       on_cpu(format_of("self")));
   fix({"_batch_norm_with_update", "_batch_norm_no_update", "_native_batch_norm_legit_no_training"},
       on_cpu(format_of("input")));
+  fix({"max_pool3d_with_indices_backward"}, on_cpu(max_pool3d_backward));
   fix({"linalg_eig"}, on_cpu(column_major(1)));
   fix({"_linalg_svd"}, on_cpu(column_major(2)));
   fix({"_fft_c2c", "_fft_r2c", "_fft_c2r"}, on_cpu(fft));

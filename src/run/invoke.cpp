@@ -108,9 +108,17 @@ class Invoker {
   void make_dense(size_t operand) {
     const TensorType& type = call_.operand_types[operand];
     at::Tensor& tensor = operands_[operand];
-    if (tensor.defined() && !tensor.is_non_overlapping_and_dense() && type.geometry.is_dense() &&
-        operand_layout(operand)) {
+    if (!tensor.defined() || !operand_layout(operand)) {
+      return;
+    }
+    if (!tensor.is_non_overlapping_and_dense() && type.geometry.is_dense()) {
       tensor = allocate(sized(operand, type.geometry), type.element).copy_(tensor);
+    }
+    // One row of a permuted tensor can count as contiguous with any stride in that dimension.
+    // `linalg_lu_solve` steps by that stride all the same.
+    if (tensor.is_contiguous() && !type.geometry.is_contiguous()) {
+      tensor = alias(tensor, ir::contiguous(tensor.sizes().vec(), type.geometry.itemsize),
+                     element_of(tensor));
     }
   }
 

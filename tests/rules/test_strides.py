@@ -55,6 +55,14 @@ def test_a_result_has_the_strides_of_the_real_kernel(name, layout, dtype):
     assert strides == CALLS[name](x).stride()
 
 
+def test_one_row_of_permuted_pivots_is_read_rightly(float64):
+    def step(factors, pivots, sides):
+        return torch.linalg.lu_solve(factors, pivots, wb.split(sides, 1))
+
+    factors, pivots = torch.linalg.lu_factor(torch.randn(2, 2, 5, 5))
+    assert_exact(step, factors, channels_last(pivots), torch.randn(2, 2, 5, 3), micro_batch=1)
+
+
 def test_a_write_to_a_reshaped_lookup_goes_to_a_copy(float64):
     def step(table, tokens):
         rows = table[wb.split(tokens).T]
