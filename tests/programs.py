@@ -1,5 +1,6 @@
 """Random programs as Python source. Each line is tried in plain PyTorch before it is accepted."""
 
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -390,13 +391,12 @@ class _Writer:
 
     def failing_line(self):
         """A line that plain PyTorch refuses, for its data or its shapes. Its value is used."""
-        family = self.random.choice([FAILURES, FAILURES, POINTWISE, VIEWS, MOVEMENT, LAYERS])
-        for _ in range(100):
+        first = self.random.choice([FAILURES, VIEWS, MOVEMENT, REDUCTIONS, LAYERS])
+        for family in itertools.chain([first] * 30, itertools.repeat(FAILURES)):
             line = f"failed = {self.random.choice(family).format(**self.blanks(writes=False))}"
             if not self.attempt(line):
                 return line
             self.lines.pop()
-        return "failed = y.gather(1, labels[:, None] + 5)"
 
     def add_gradients(self, ending):
         """A loss of those tensors whose history no write has spoilt, and then `ending`."""
