@@ -15,7 +15,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """The programs that tests start can import this folder's modules too."""
+    """Graphs are checked between passes, and programs that tests start can import from here."""
+    os.environ.setdefault("WHOLEBATCH_VERIFY", "1")
     paths = str(Path(__file__).parent), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 

@@ -8,12 +8,43 @@
 
 namespace wholebatch {
 
-/// One pass over the batch.
+/// One pass along an axis.
 struct SweepReport {
   int64_t rows = 0;
   int64_t micro_batch = 0;
   /// What the pass was for, with the user's line.
   std::string cause;
+  /// "batch", or one that the planner chose, such as "dimension 1 of [1, 8192, 256]".
+  std::string axis = "batch";
+  /// How many sweeps it lies inside. It runs for each row of the last one before it that has less.
+  int64_t depth = 0;
+};
+
+struct LargeTensor {
+  int64_t bytes = 0;
+  /// As it is held: a micro-batch has only its own rows.
+  std::vector<int64_t> shape;
+  /// The operator that made it, with the user's line.
+  std::string cause;
+};
+
+/// What is in memory at a step's predicted peak.
+struct Breakdown {
+  /// The gradients and other results that are finished, and the sums that are not.
+  int64_t gradient_bytes = 0;
+  int64_t accumulator_bytes = 0;
+  int64_t activation_bytes = 0;
+  /// What is computed from weights alone, such as their casts.
+  int64_t weight_copy_bytes = 0;
+  /// What the running operator takes besides its results.
+  int64_t workspace_bytes = 0;
+  int64_t graph_bytes = 0;
+  /// What the block had made before: the results of reads, and of operators that ran at once.
+  int64_t earlier_bytes = 0;
+  std::vector<LargeTensor> largest;
+
+  /// A line for each part that is not empty, and for each of the largest tensors.
+  WHOLEBATCH_API std::string to_table() const;
 };
 
 /// An operator that took a split tensor whole for want of a rule.
@@ -57,6 +88,7 @@ struct Report {
   std::vector<WholeOp> whole_ops;
   std::vector<SweepReport> sweeps;
   std::vector<Phase> phases;
+  Breakdown breakdown;
 
   WHOLEBATCH_API std::string to_table() const;
   WHOLEBATCH_API std::string to_json() const;

@@ -10,6 +10,7 @@
 #include "distributed.h"
 #include "frontend.h"
 #include "guarded_method.h"
+#include "plan/trial.h"
 #include "rules.h"
 #include "watch.h"
 #include "wholebatch/block.h"
@@ -183,6 +184,9 @@ PYBIND11_MODULE(_C, module) {
       .def("is_open", [](Engine& engine) { return (*Engine::Turn(engine)).is_open(); });
   module.def("has_data", has_data);
   module.def("empty_cache", empty_cache);
+  module.def(
+      "set_trial", [](uint64_t seed, bool batch_slides) { plan::set_trial({seed, batch_slides}); },
+      py::arg("seed") = 0, py::arg("batch_slides") = false);
 }
 
 }  // namespace wholebatch::python

@@ -7,11 +7,36 @@ from ._plot import Phase, draw
 
 @dataclass(frozen=True)
 class Sweep:
-    """One pass over a batch of `rows`, `micro_batch` at a time."""
+    """One pass along an `axis` of `rows`, `micro_batch` at a time, inside `depth` other sweeps."""
 
     rows: int
     micro_batch: int
     cause: str
+    axis: str = "batch"
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class LargeTensor:
+    """A tensor as it is held, and the operator that made it, with the user's line."""
+
+    bytes: int
+    shape: list[int]
+    cause: str
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """What is in memory at the predicted peak. docs/reference.md describes the fields."""
+
+    gradient_bytes: int = 0
+    accumulator_bytes: int = 0
+    activation_bytes: int = 0
+    weight_copy_bytes: int = 0
+    workspace_bytes: int = 0
+    graph_bytes: int = 0
+    earlier_bytes: int = 0
+    largest: list[LargeTensor] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -44,6 +69,7 @@ class Report:
     _phases: list[Phase] = field(compare=False)
     _json: str = field(compare=False)
     _table: str = field(compare=False)
+    breakdown: Breakdown = field(default_factory=Breakdown)
 
     def to_json(self) -> str:
         """The fields as a JSON object, with the format's `version`."""
@@ -68,4 +94,7 @@ def report_of(text: str, table: str) -> Report:
     fields["whole_ops"] = [WholeOp(**op) for op in fields["whole_ops"]]
     fields["sweeps"] = [Sweep(**sweep) for sweep in fields["sweeps"]]
     fields["_phases"] = [Phase(**phase) for phase in fields.pop("phases")]
+    parts = fields.pop("breakdown", {})
+    largest = [LargeTensor(**tensor) for tensor in parts.pop("largest", [])]
+    fields["breakdown"] = Breakdown(**parts, largest=largest)
     return Report(**fields, _json=text, _table=table)

@@ -33,6 +33,8 @@ class Account {
   /// The graph lives in host memory, so on a CPU it counts.
   void set_graph_bytes(int64_t bytes);
 
+  /// The part of `spent` that is the graph.
+  int64_t overhead() const { return device().is_cpu() ? graph_bytes_ : 0; }
   int64_t spent() const { return memory_->used() + overhead(); }
   /// What a plan may take. It is rounded down, so that near-equal steps share a cached plan.
   int64_t room() const;
@@ -45,7 +47,6 @@ class Account {
   std::optional<std::string> doubt() const;
 
  private:
-  int64_t overhead() const { return device().is_cpu() ? graph_bytes_ : 0; }
   void open(std::shared_ptr<run::Memory> memory);
 
   Amount amount_;

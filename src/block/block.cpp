@@ -39,12 +39,6 @@ at::Tensor handle_to(const c10::Storage& storage) {
   return tensor_over(storage, type.geometry, type.element);
 }
 
-/// Runs `settle`, which gives the tensor its data, under the budget.
-void hand_out(BlockParts& parts, const at::Tensor& tensor, const std::string& cause,
-              c10::function_ref<void()> settle) {
-  parts.reads.handing_out(tensor, [&] { parts.enforcer.run(cause, settle); });
-}
-
 }  // namespace
 
 Block::Block(const Options& options, Frontend& frontend) {
@@ -63,6 +57,7 @@ BlockParts& Block::open() const {
 
 void Block::dispatch(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   BlockParts& parts = open();
+  parts.evaluator.release_finished();
   parts.enforcer.run(op.operator_name().name, [&] { parts.recorder.dispatch(op, stack); });
   if (parts.batches) {
     parts.batches->note_call(op, stack);
@@ -104,8 +99,7 @@ bool Block::is_pending(const at::Tensor& tensor) const {
 
 int64_t Block::batch_dim(const at::Tensor& tensor) {
   BlockParts& parts = open();
-  return is_pending(tensor) ? parts.trace.graph().value(parts.storages.read(tensor)).batch[0].dim
-                            : -1;
+  return is_pending(tensor) ? parts.trace.batch(parts.storages.read(tensor)).dim : -1;
 }
 
 bool Block::awaits_gradient(const at::Tensor& tensor) {
@@ -127,23 +121,23 @@ at::Tensor Block::read(const at::Tensor& tensor, const std::string& cause) {
 
 void Block::settle(const at::Tensor& tensor, const std::string& cause) {
   BlockParts& parts = open();
-  hand_out(parts, tensor, cause, [&] { parts.recorder.hand_out(tensor, cause); });
+  parts.enforcer.run(cause, [&] { parts.recorder.hand_out(tensor, cause); });
 }
 
 void Block::expose(const at::Tensor& tensor, const std::string& cause) {
   BlockParts& parts = open();
-  hand_out(parts, tensor, cause, [&] { parts.recorder.expose(tensor, cause); });
+  parts.enforcer.run(cause, [&] { parts.recorder.expose(tensor, cause); });
 }
 
 void Block::prepare_write(const at::Tensor& tensor, const std::string& cause) {
   BlockParts& parts = open();
-  hand_out(parts, tensor, cause, [&] { parts.recorder.prepare_write(tensor, cause); });
+  parts.enforcer.run(cause, [&] { parts.recorder.prepare_write(tensor, cause); });
 }
 
 void Block::prepare_resize(const c10::Storage& storage) {
   BlockParts& parts = open();
   const at::Tensor tensor = handle_to(storage);
-  hand_out(parts, tensor, "resize_", [&] { parts.recorder.prepare_resize(tensor); });
+  parts.enforcer.run("resize_", [&] { parts.recorder.prepare_resize(tensor); });
 }
 
 bool Block::set_runs_at_once(bool is_on) { return open().recorder.set_runs_at_once(is_on); }
@@ -155,7 +149,7 @@ void Block::settle_constants() {
   }
   std::vector<at::Tensor> tensors;
   for (const Tracked* tracked : find_constants(parts.storages, parts.trace)) {
-    const auto is_private = [&](ir::ValueId id) { return !is_shared(parts.trace, id); };
+    const auto is_private = [&](ir::ValueId id) { return !dist::is_shared(parts.trace, id); };
     if (parts.peers &&
         !std::ranges::all_of(tracked->segments, is_private, &record::Segment::value)) {
       continue;  // The other processes may not be forking.

@@ -32,8 +32,7 @@ std::vector<ir::ValueId> Keeper::due() const {
   }
   std::vector<ir::ValueId> values =
       values_of(joined(joined(wanted.required, wanted.large), wanted.optional));
-  std::erase_if(values,
-                [&](ir::ValueId id) { return trace_.descent(id) != record::Descent::Data; });
+  std::erase_if(values, [&](ir::ValueId id) { return !trace_.is_work(id); });
   return values;
 }
 

@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "block/enforcer.h"
-#include "block/global_batch.h"
 #include "block/reads.h"
+#include "dist/global_batch.h"
 
 namespace wholebatch {
 
@@ -19,23 +19,23 @@ struct BlockParts {
   record::Storages storages{trace};
   record::Journal journal;
   /// Null without `batch_across`, as `batches` is.
-  std::unique_ptr<Peers> peers =
+  std::unique_ptr<dist::Peers> peers =
       options.batch_across != nullptr
-          ? std::make_unique<Peers>(*options.batch_across, trace, frontend)
+          ? std::make_unique<dist::Peers>(*options.batch_across, trace, frontend)
           : nullptr;
   Enforcer enforcer{account, trace, storages, frontend};
   Keeper keeper{options, trace, storages, journal, account};
   Reporter reporter{options, trace, account, frontend};
   Evaluator evaluator{options, trace, storages, account, reporter, frontend};
-  Reads reads{trace, storages, account, reporter, evaluator, keeper, peers.get()};
+  Reads reads{account, reporter, evaluator, keeper, peers.get()};
   record::Recorder recorder{trace, storages, journal, reads, frontend, options.random};
-  std::unique_ptr<GlobalBatches> batches;
+  std::unique_ptr<dist::GlobalBatches> batches;
 };
 
 inline BlockParts::BlockParts(Options chosen, Frontend& host)
     : options(std::move(chosen)), frontend(host) {
   if (peers) {
-    batches = std::make_unique<GlobalBatches>(*peers, trace, storages, recorder);
+    batches = std::make_unique<dist::GlobalBatches>(*peers, trace, storages, recorder);
     evaluator.set_peers(peers.get());
     account.set_owner(dist::rank_name(peers->meetings().rank()));
   }

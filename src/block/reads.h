@@ -2,8 +2,6 @@
 
 // Reads in mid-step: what the recorder asks of the evaluator before the block ends.
 
-#include <c10/util/FunctionRef.h>
-
 #include "block/evaluator.h"
 #include "block/keeper.h"
 #include "record/recorder.h"
@@ -13,11 +11,9 @@ namespace wholebatch {
 class Reads final : public record::Runner {
  public:
   /// `peers` is null without `batch_across`.
-  Reads(const record::Trace& trace, record::Storages& storages, Account& account,
-        Reporter& reporter, Evaluator& evaluator, const Keeper& keeper, Peers* peers)
-      : trace_(trace),
-        storages_(storages),
-        account_(account),
+  Reads(Account& account, Reporter& reporter, Evaluator& evaluator, const Keeper& keeper,
+        dist::Peers* peers)
+      : account_(account),
         reporter_(reporter),
         evaluator_(evaluator),
         keeper_(keeper),
@@ -31,17 +27,12 @@ class Reads final : public record::Runner {
   void with_heap(int64_t bytes, const std::function<void()>& kernel) override;
   void drew_at_once(std::span<const at::Tensor> results) override;
 
-  /// Runs `settle`, which gives the tensor its data and so takes its values out of the graph.
-  void handing_out(const at::Tensor& tensor, c10::function_ref<void()> settle);
-
  private:
-  const record::Trace& trace_;
-  record::Storages& storages_;
   Account& account_;
   Reporter& reporter_;
   Evaluator& evaluator_;
   const Keeper& keeper_;
-  Peers* peers_;
+  dist::Peers* peers_;
 };
 
 }  // namespace wholebatch

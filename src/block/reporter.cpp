@@ -25,38 +25,47 @@ void Reporter::note_whole_op(const record::Site& site) {
   add_whole_op(report_, site.name, site.where, options_.strict);
 }
 
-void Reporter::note_whole_ops(const plan::Subgraph& subgraph) {
-  reported_.resize(trace_.graph().node_count());
-  for (const ir::NodeId id : subgraph.nodes()) {
-    if (trace_.graph().node(id).lacks_rule && !reported_[id]) {
-      note_whole_op(trace_.site(id));
-      reported_[id] = true;
+void Reporter::note_whole_ops(const passes::Extract& step) {
+  for (const ir::NodeId id : step.graph.nodes()) {
+    const ir::NodeId old = step.old_nodes[id];
+    if (step.graph.node(id).kind == ir::Node::Kind::Call && trace_.choice(old).lacks_rule &&
+        !trace_.was_evaluated(old)) {
+      note_whole_op(trace_.site(old));
     }
   }
 }
 
 Explainer Reporter::explain(const Evaluation& evaluation) const {
-  return {evaluation.subgraph, *evaluation.plan,
-          [this](ir::NodeId id) { return to_string(trace_.site(id)); }};
+  return {evaluation.step.graph, *evaluation.plan, [this, &evaluation](ir::NodeId id) {
+            return to_string(trace_.site(evaluation.step.old_nodes[id]));
+          }};
+}
+
+Spent Reporter::spent_of(int64_t bytes) const {
+  return {account_.overhead(), bytes - account_.overhead()};
 }
 
 void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& read,
                                int64_t spent) {
   const plan::Plan& plan = *evaluation.plan;
-  const auto& nodes = evaluation.subgraph.nodes();
+  const passes::Extract& step = evaluation.step;
   work_ += plan.work;
-  counted_.resize(trace_.graph().node_count());
   const std::vector<plan::OpCost> costs = plan::op_costs(*plan.program);
-  for (size_t id = 0; id < costs.size(); ++id) {
+  for (const plan::OpId id : plan.program->op_ids()) {
     const plan::Op& op = plan.program->ops[id];
-    if (op.kind == plan::Op::Kind::Compute && !counted_[nodes[op.source]]) {
-      counted_[nodes[op.source]] = true;
+    if (op.kind == plan::Op::Kind::Compute &&
+        !trace_.was_evaluated(step.old_nodes[op.sources[0]])) {
       plain_work_ += costs[id].work;
+    }
+  }
+  for (const ir::NodeId id : step.graph.nodes()) {
+    if (step.graph.node(id).kind == ir::Node::Kind::Call) {
+      trace_.set_evaluated(step.old_nodes[id]);
     }
   }
 
   explain(evaluation)
-      .add_to(report_, spent,
+      .add_to(report_, spent_of(spent),
               read.empty() ? "" : to_string({"read by " + read, frontend_.where()}));
   warn_if_costly(evaluation);
 }
@@ -65,18 +74,21 @@ void Reporter::warn_if_costly(const Evaluation& evaluation) {
   if (is_costly(*evaluation.plan, evaluation.limits) &&
       is_first_time(frontend_.where() + std::to_string(account_.budget()))) {
     frontend_.warn(explain(evaluation)
-                       .cost_warning(evaluation.roots, evaluation.limits, account_.budget(),
+                       .cost_warning(evaluation.limits, trace_.dialect(evaluation.step),
+                                     account_.budget(),
                                      /*has_spill=*/true));
   }
 }
 
 BudgetError Reporter::does_not_fit(const Evaluation& evaluation) const {
   const plan::Plan& plan = *evaluation.plan;
-  if (plan.hungriest == ir::kNone) {
+  if (plan.peak_step == ir::kNone) {
     return account_.error(account_.spent(), "the recorded step", "Raise the budget.");
   }
   std::string advice = options_.spill ? "Raise the budget" : "Raise the budget, pass spill=";
   advice += ", or keep and read fewer full-batch values." + blame_whole_op(report_);
+  advice +=
+      "\n  In memory then:" + explain(evaluation).breakdown(spent_of(account_.spent())).to_table();
   // The plan leaves out small temporaries, and a user who passes this number should succeed.
   constexpr int64_t kTemporaries = 4096;
   const int64_t margin = plan.least_bytes / 32 + kTemporaries;

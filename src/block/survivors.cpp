@@ -22,9 +22,8 @@ bool any_value(const Tracked& tracked, Test test) {
   return std::ranges::any_of(tracked.segments, test, &record::Segment::value);
 }
 
-bool has_batch(const Tracked& tracked, const ir::Graph& graph) {
-  return any_value(tracked,
-                   [&](ir::ValueId id) { return static_cast<bool>(graph.value(id).batch[0]); });
+bool has_batch(const Tracked& tracked, const record::Trace& trace) {
+  return any_value(tracked, [&](ir::ValueId id) { return static_cast<bool>(trace.batch(id)); });
 }
 
 bool is_opaque(const Tracked& tracked, const ir::Graph& graph) {
@@ -55,7 +54,7 @@ Survivors find_survivors(record::Storages& storages, const record::Trace& trace,
     }
     if (tracked->birth == Tracked::Birth::Before || named.contains(tracked)) {
       survivors.required.push_back(tracked);
-    } else if (has_batch(*tracked, trace.graph())) {
+    } else if (has_batch(*tracked, trace)) {
       survivors.optional.push_back(tracked);
     } else {
       (pending_bytes(tracked) > budget / kShareOfBudget ? survivors.large : survivors.required)
@@ -75,7 +74,7 @@ Survivors::Group find_constants(record::Storages& storages, const record::Trace&
   Survivors::Group constants = storages.live();
   std::erase_if(constants, [&](const Tracked* tracked) {
     return tracked->segments.empty() || tracked->birth == Tracked::Birth::Before ||
-           has_batch(*tracked, trace.graph()) || is_opaque(*tracked, trace.graph()) ||
+           has_batch(*tracked, trace) || is_opaque(*tracked, trace.graph()) ||
            any_value(*tracked,
                      [&](ir::ValueId id) { return trace.descent(id) == record::Descent::Data; });
   });

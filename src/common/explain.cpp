@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -18,6 +19,29 @@ constexpr double kCostlyRatio = 3;
 double cost_ratio(const plan::Plan& plan, const plan::Limits& limits) {
   const bool calls_count = plan.cost > 1 && limits.micro_batch == INT64_MAX;
   return plan.plain_work > 0 ? (calls_count ? plan.cost : plan.work) / plan.plain_work : 1;
+}
+
+/// "batch", or by an example "dimension 1 of [1, 8192, 256]".
+std::string name_axis(const plan::Program& program, plan::AxisId id, plan::OpId barrier) {
+  const plan::Axis& axis = program.axes[id];
+  if (axis.is_batch) {
+    return "batch";
+  }
+  const auto name = [&](plan::SlotId slot, ir::Layout layout) {
+    return "dimension " + std::to_string(layout.dim) + " of " +
+           ir::to_string(program.slots[slot].type().geometry.sizes);
+  };
+  if (axis.example != ir::kNone) {
+    return name(axis.example, program.slots[axis.example].split);
+  }
+  const plan::Op& op = program.ops[barrier];
+  for (size_t index = 0; const plan::SlotId operand : program.operands[barrier]) {
+    if (const ir::Layout layout = op.signature->rule.operand_layout(index++, op.cut);
+        layout && operand != ir::kNone) {
+      return name(operand, layout);
+    }
+  }
+  return "an axis of " + op.signature->name;
 }
 
 }  // namespace
@@ -55,67 +79,98 @@ bool is_costly(const plan::Plan& plan, const plan::Limits& limits) {
   return cost_ratio(plan, limits) > kCostlyRatio;
 }
 
-std::string Explainer::describe(plan::OpId id) const {
-  const plan::Program& program = *plan_.program;
-  const auto site = [&](const plan::Op& op) { return sites_(subgraph_.nodes()[op.source]); };
-  const plan::Op& op = program.ops[id];
+std::string Explainer::describe(const plan::Program& program, plan::OpId barrier) const {
+  const plan::Op& op = program.ops[barrier];
   if (op.kind == plan::Op::Kind::Compute) {
-    return site(op);
+    return sites_(op.sources[0]);
   }
-  if (op.kind != plan::Op::Kind::Gather) {
-    return "a sum over the batch";
+  for (const plan::OpId reader : program.readers[op.first_result]) {
+    if (program.ops[reader].kind == plan::Op::Kind::Compute) {
+      return "gathering for " + sites_(program.ops[reader].sources[0]);
+    }
   }
-  const auto user =
-      std::ranges::find_if(program.ops.begin() + id, program.ops.end(), [&](const plan::Op& other) {
-        return other.signature != nullptr &&
-               std::ranges::find(other.operands, op.first_result) != other.operands.end();
-      });
-  return user == program.ops.end() ? "a value that is kept or read"
-                                   : "gathering for " + site(*user);
+  return "a value that is kept or read";
 }
 
-void Explainer::add_to(Report& report, int64_t spent, const std::string& reader) const {
-  report.predicted_bytes = std::max(report.predicted_bytes, spent + plan_.peak_bytes);
-  report.unsplit_bytes = std::max(report.unsplit_bytes, spent + plan_.unsplit_bytes);
+// NOLINTNEXTLINE(misc-no-recursion): as deep as sweeps nest
+void Explainer::add_sweeps(Report& report, const plan::Plan& plan, const std::string& prefix,
+                           int64_t depth) const {
+  for (size_t index = 0; const plan::Sweep& sweep : plan.sweeps) {
+    const plan::Group& barriers = plan.schedule->sweeps[index++];
+    report.sweeps.push_back({sweep.rows, sweep.micro_batch,
+                             prefix + describe(*plan.program, barriers.back()),
+                             name_axis(*plan.program, sweep.axis, barriers[0]), depth});
+    if (sweep.body) {
+      add_sweeps(report, *sweep.body->plan, prefix, depth + 1);
+    }
+  }
+}
+
+void Explainer::add_to(Report& report, Spent spent, const std::string& reader) const {
+  const int64_t before = spent.bytes();
+  if (before + plan_.peak_bytes > report.predicted_bytes) {
+    report.predicted_bytes = before + plan_.peak_bytes;
+    report.breakdown = breakdown(spent);
+  }
+  report.unsplit_bytes = std::max(report.unsplit_bytes, before + plan_.unsplit_bytes);
   report.spilled_bytes += plan_.spilled_bytes;
 
   for (const plan::Phase& phase : plan_.phases) {
     report.phases.push_back(
-        {phase.cost, spent + phase.held_bytes, spent + phase.peak_bytes, phase.is_sweep});
+        {phase.cost, before + phase.held_bytes, before + phase.peak_bytes, phase.is_sweep});
   }
 
-  const std::string prefix = reader.empty() ? "" : reader + ", for ";
-  for (const plan::Sweep& sweep : plan_.sweeps) {
-    const std::string barrier = describe(sweep.cause);
-    report.sweeps.push_back({sweep.rows, sweep.micro_batch, prefix + barrier});
-  }
-  if (const int64_t rows = subgraph_.most_rows(); plan_.sweeps.empty() && rows > 0) {
+  add_sweeps(report, plan_, reader.empty() ? "" : reader + ", for ", 0);
+  if (const int64_t rows = plan_.batch_rows; plan_.sweeps.empty() && rows > 0) {
     report.sweeps.push_back({rows, rows, reader.empty() ? "the batch fits" : reader});
   }
 }
 
 std::string Explainer::hungriest() const {
-  if (plan_.hungriest == ir::kNone) {
-    return "the recorded step";
+  const plan::Census& census = plan_.census;
+  if (census.source == ir::kNone) {
+    return "the step's results";
   }
-  return describe(plan_.hungriest) +
-         (plan_.program->ops[plan_.hungriest].cut ? " on a single row" : " on whole tensors") +
-         ", with the gradients and other whole values that exist by then";
+  const std::string rows =
+      census.micro_batch == 1 ? "a single row" : std::to_string(census.micro_batch) + " rows";
+  return sites_(census.source) + " on " + (census.micro_batch > 0 ? rows : "whole tensors");
 }
 
-std::string Explainer::cost_warning(std::span<const ir::ValueId> roots,
-                                    const plan::Limits& planned, int64_t budget,
-                                    bool has_spill) const {
-  const auto mends = [&](const plan::Limits& limits) {
-    return !is_costly(plan::make_plan(subgraph_, roots, limits), limits);
-  };
-  plan::Limits limits = planned;
-  const int64_t spent = budget - limits.bytes;
-  constexpr int kMostTries = 24;
-  for (int tries = 0; tries < kMostTries && (tries == 0 || !mends(limits)); ++tries) {
-    limits.bytes *= 2;
+Breakdown Explainer::breakdown(Spent spent) const {
+  using Use = plan::Census::Use;
+  const auto of = [&](Use use) { return plan_.census.bytes.at(static_cast<size_t>(use)); };
+  Breakdown breakdown{.gradient_bytes = of(Use::Result),
+                      .accumulator_bytes = of(Use::Accumulator),
+                      .activation_bytes = of(Use::Activation),
+                      .weight_copy_bytes = of(Use::WeightCopy),
+                      .workspace_bytes = plan_.peak_bytes - std::reduce(plan_.census.bytes.begin(),
+                                                                        plan_.census.bytes.end()),
+                      .graph_bytes = spent.graph_bytes,
+                      .earlier_bytes = std::max<int64_t>(0, spent.other_bytes)};
+  for (const plan::Census::Tensor& tensor : plan_.census.largest) {
+    breakdown.largest.push_back(
+        {tensor.bytes, tensor.sizes,
+         tensor.source != ir::kNone ? sites_(tensor.source) : "an earlier read"});
   }
-  std::string remedy = "A budget of " + format_bytes(limits.bytes + limits.bytes / 64 + spent);
+  return breakdown;
+}
+
+std::string Explainer::cost_warning(const plan::Limits& planned, const passes::Dialect& dialect,
+                                    int64_t budget, bool has_spill) const {
+  const auto mends = [&](const plan::Limits& limits) {
+    const plan::Plan plan = plan::make_plan(graph_, limits, dialect, plan::Refusal::Quick);
+    return plan.fits && !is_costly(plan, limits);
+  };
+  // With twice the unsplit peak, nothing has to be recomputed.
+  plan::Limits limits = planned;
+  int64_t too_few = std::max<int64_t>(1, planned.bytes);
+  int64_t enough = 2 * std::max(plan_.unsplit_bytes, planned.bytes);
+  while (enough > 2 * too_few) {
+    limits.bytes =
+        std::llround(std::sqrt(static_cast<double>(too_few) * static_cast<double>(enough)));
+    (mends(limits) ? enough : too_few) = limits.bytes;
+  }
+  std::string remedy = "A budget of " + format_bytes(enough + enough / 64 + budget - planned.bytes);
   limits = planned;
   if (has_spill && !std::exchange(limits.may_spill, true) && mends(limits)) {
     remedy += ", or spill= with a folder on a fast disk,";

@@ -3,7 +3,6 @@
 // Putting a plan into the user's words, for every front end.
 
 #include <functional>
-#include <span>
 #include <string>
 
 #include "plan/plan.h"
@@ -23,29 +22,42 @@ std::string blame_whole_op(const Report& report);
 /// Whether the plan costs so much more than the plain step that the user should hear of it.
 bool is_costly(const plan::Plan& plan, const plan::Limits& limits);
 
+/// What a block held before a plan began.
+struct Spent {
+  int64_t graph_bytes = 0;
+  int64_t other_bytes = 0;
+
+  int64_t bytes() const { return graph_bytes + other_bytes; }
+};
+
 class Explainer {
  public:
-  /// Gives `describe_site` of a node.
+  /// Gives `describe_site` of a node of the graph.
   using Sites = std::function<std::string(ir::NodeId)>;
 
-  Explainer(const plan::Subgraph& subgraph, const plan::Plan& plan, Sites sites)
-      : subgraph_(subgraph), plan_(plan), sites_(std::move(sites)) {}
+  /// `graph` is what was planned.
+  Explainer(const ir::Graph& graph, const plan::Plan& plan, Sites sites)
+      : graph_(graph), plan_(plan), sites_(std::move(sites)) {}
 
-  /// Adds the plan's memory, phases and sweeps. `spent` was in use before it. `reader` is what
-  /// needed its values in mid-step, if anything did.
-  void add_to(Report& report, int64_t spent, const std::string& reader) const;
+  /// Adds the plan's memory, phases and sweeps. `reader` is what needed its values in mid-step, if
+  /// anything did.
+  void add_to(Report& report, Spent spent, const std::string& reader) const;
 
-  /// What needs the plan's `least_bytes`.
+  /// What runs at the plan's peak.
   std::string hungriest() const;
+  /// What is in memory then.
+  Breakdown breakdown(Spent spent) const;
 
   /// Says what would mend a costly plan. `has_spill` is whether the front end has that option.
-  std::string cost_warning(std::span<const ir::ValueId> roots, const plan::Limits& planned,
+  std::string cost_warning(const plan::Limits& planned, const passes::Dialect& dialect,
                            int64_t budget, bool has_spill) const;
 
  private:
-  std::string describe(plan::OpId id) const;
+  void add_sweeps(Report& report, const plan::Plan& plan, const std::string& prefix,
+                  int64_t depth) const;
+  std::string describe(const plan::Program& program, plan::OpId barrier) const;
 
-  const plan::Subgraph& subgraph_;
+  const ir::Graph& graph_;
   const plan::Plan& plan_;
   Sites sites_;
 };

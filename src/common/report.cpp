@@ -3,6 +3,7 @@
 #include <iomanip>
 #include <sstream>
 
+#include "ir/text.h"
 #include "wholebatch/options.h"
 
 namespace wholebatch {
@@ -33,6 +34,29 @@ std::string json_string(const std::string& text) {
 
 }  // namespace
 
+std::string Breakdown::to_table() const {
+  std::ostringstream out = plain_stream();
+  const auto row = [&](const char* name, int64_t bytes) {
+    if (bytes > 0) {
+      out << "\n    " << std::left << std::setw(22) << name << std::right << std::setw(11)
+          << format_bytes(bytes);
+    }
+  };
+  row("gradients and results", gradient_bytes);
+  row("accumulators", accumulator_bytes);
+  row("activations", activation_bytes);
+  row("copies of weights", weight_copy_bytes);
+  row("workspace", workspace_bytes);
+  row("graph", graph_bytes);
+  row("made earlier", earlier_bytes);
+  out << (largest.empty() ? "" : "\n  The largest tensors:");
+  for (const LargeTensor& tensor : largest) {
+    out << "\n    " << std::setw(11) << format_bytes(tensor.bytes) << "  "
+        << ir::to_string(tensor.shape) << " from " << tensor.cause;
+  }
+  return out.str();
+}
+
 std::string Report::to_table() const {
   std::ostringstream out = plain_stream();
   const auto row = [&](const char* name) -> std::ostream& {
@@ -57,10 +81,14 @@ std::string Report::to_table() const {
     if (i < kSweepsShown || i + kSweepsShown >= sweeps.size()) {
       out << "\n"
           << std::setw(7) << i + 1 << std::setw(9) << sweeps[i].rows << std::setw(13)
-          << sweeps[i].micro_batch << "  " << sweeps[i].cause;
+          << sweeps[i].micro_batch << "  " << std::string(2 * sweeps[i].depth, ' ')
+          << (sweeps[i].axis == "batch" ? "" : "along " + sweeps[i].axis + ": ") << sweeps[i].cause;
     } else if (i == kSweepsShown) {
       out << "\n    ...";
     }
+  }
+  if (const std::string parts = breakdown.to_table(); !parts.empty()) {
+    out << "\n\n  At the predicted peak:" << parts;
   }
   if (!whole_ops.empty()) {
     out << "\n\n  Ran on the whole batch, for want of a rule:";
@@ -97,7 +125,8 @@ std::string Report::to_json() const {
   out << R"(], "sweeps": [)";
   for (const char* comma = ""; const SweepReport& sweep : sweeps) {
     out << comma << R"({"rows": )" << sweep.rows << R"(, "micro_batch": )" << sweep.micro_batch
-        << R"(, "cause": )" << json_string(sweep.cause) << "}";
+        << R"(, "cause": )" << json_string(sweep.cause) << R"(, "axis": )"
+        << json_string(sweep.axis) << R"(, "depth": )" << sweep.depth << "}";
     comma = ", ";
   }
   out << R"(], "phases": [)";
@@ -107,7 +136,18 @@ std::string Report::to_json() const {
         << "}";
     comma = ", ";
   }
-  out << "]}";
+  out << R"(], "breakdown": {"gradient_bytes": )" << breakdown.gradient_bytes
+      << R"(, "accumulator_bytes": )" << breakdown.accumulator_bytes << R"(, "activation_bytes": )"
+      << breakdown.activation_bytes << R"(, "weight_copy_bytes": )" << breakdown.weight_copy_bytes
+      << R"(, "workspace_bytes": )" << breakdown.workspace_bytes << R"(, "graph_bytes": )"
+      << breakdown.graph_bytes << R"(, "earlier_bytes": )" << breakdown.earlier_bytes
+      << R"(, "largest": [)";
+  for (const char* comma = ""; const LargeTensor& tensor : breakdown.largest) {
+    out << comma << R"({"bytes": )" << tensor.bytes << R"(, "shape": )"
+        << ir::to_string(tensor.shape) << R"(, "cause": )" << json_string(tensor.cause) << "}";
+    comma = ", ";
+  }
+  out << "]}}";
   return out.str();
 }
 

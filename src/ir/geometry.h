@@ -7,8 +7,8 @@ namespace wholebatch::ir {
 
 using Shape = std::vector<int64_t>;
 
-/// Where the batch lies in a tensor. Dimension `dim` has the size `outer * rows * inner`, so
-/// [B*T,C] is {0, B, T}, and both [T*B,C] and a concatenation along the batch are {0, B, 1}.
+/// Where an axis lies in a tensor. Dimension `dim` has the size `outer * rows * inner`. So for the
+/// axis B, [B*T,C] is {0, B, T}, and both [T*B,C] and a concatenation along B are {0, B, 1}.
 /// A default layout means "whole".
 struct Layout {
   int32_t dim = -1;
@@ -18,6 +18,15 @@ struct Layout {
   explicit operator bool() const { return dim >= 0; }
   bool operator==(const Layout&) const = default;
   int64_t outer(const Shape& sizes) const { return sizes[dim] / (rows * inner); }
+};
+
+/// Consecutive rows of an axis.
+struct Rows {
+  int64_t begin = 0;
+  int64_t count = 0;
+
+  int64_t end() const { return begin + count; }
+  bool operator==(const Rows&) const = default;
 };
 
 /// A half-open range of bytes in a storage.

@@ -1,5 +1,6 @@
 #include "ir/rule.h"
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 
@@ -14,15 +15,21 @@ Cut find_cut(const Rule& rule, std::vector<Place> Factor::* side, size_t tensor,
       continue;
     }
     const int64_t inner = layout.inner / place.inner;
-    if (factor.size % (inner * layout.rows) == 0) {
+    if (factor.slides) {
+      if (inner == 1 && layout.rows == place.length) {
+        return {static_cast<int32_t>(index), static_cast<int32_t>(factor.size), 1};
+      }
+    } else if (factor.is_ordered ? factor.size == inner * layout.rows
+                                 : factor.size % (inner * layout.rows) == 0) {
       return {static_cast<int32_t>(index), layout.rows, inner};
     }
   }
   return {};
 }
 
-Layout layout_at(Place place, Cut cut) {
-  return place ? Layout{place.dim, cut.rows, cut.inner * place.inner} : Layout{};
+Layout layout_at(const Factor& factor, Place place, Cut cut) {
+  const int32_t rows = factor.slides ? static_cast<int32_t>(place.length) : cut.rows;
+  return place ? Layout{place.dim, rows, cut.inner * place.inner} : Layout{};
 }
 
 // Note [Addresses as digits]
@@ -52,6 +59,22 @@ std::string to_string(Place place, const char* absent) {
 
 }  // namespace
 
+// See Note [Halos].
+Rows Factor::rows_at(Place place, Rows piece) const {
+  return slides ? Rows{piece.begin * place.step, place.length - (size - piece.count) * place.step}
+                : piece;
+}
+
+Rows Factor::piece_for(Place place, Rows rows) const {
+  if (!slides) {
+    return rows;
+  }
+  const int64_t least = std::min(size, halo + 1);
+  const int64_t begin = std::clamp<int64_t>(rows.begin / place.step - halo, 0, size - least);
+  const int64_t end = size - (place.length - rows.end()) / place.step + halo;
+  return {begin, std::clamp(end, begin + least, size) - begin};
+}
+
 Cut Rule::cut_for_operand(size_t operand, Layout layout) const {
   return find_cut(*this, &Factor::operands, operand, layout);
 }
@@ -61,11 +84,11 @@ Cut Rule::cut_for_result(size_t result, Layout layout) const {
 }
 
 Layout Rule::operand_layout(size_t operand, Cut cut) const {
-  return cut ? layout_at(factors[cut.dim].operands[operand], cut) : Layout{};
+  return cut ? layout_at(factors[cut.dim], factors[cut.dim].operands[operand], cut) : Layout{};
 }
 
 Layout Rule::result_layout(size_t result, Cut cut) const {
-  return cut ? layout_at(factors[cut.dim].results[result], cut) : Layout{};
+  return cut ? layout_at(factors[cut.dim], factors[cut.dim].results[result], cut) : Layout{};
 }
 
 Rule view_rule(const Geometry& base, const Geometry& view) {
@@ -104,7 +127,8 @@ std::string to_string(const Rule& rule) {
   static constexpr std::array kNames{"-", "sum", "product", "max", "min", "logsumexp", "moments"};
   std::string text;
   for (const Factor& factor : rule.factors) {
-    text += std::to_string(factor.size) + ":";
+    text += std::to_string(factor.size) + (factor.is_ordered ? " in order" : "") +
+            (factor.slides ? " with a halo of " + std::to_string(factor.halo) : "") + ":";
     for (size_t i = 0; i < factor.operands.size(); ++i) {
       text += (i == 0 ? " " : ",") + to_string(factor.operands[i], "-");
     }

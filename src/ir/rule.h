@@ -28,14 +28,39 @@ enum class Combiner : uint8_t {
 struct Place {
   int32_t dim = -1;
   int64_t inner = 1;
+  /// Only for a factor that slides: the tensor's rows for each of the factor's, and in all.
+  int64_t step = 1;
+  int64_t length = 0;
 
   explicit operator bool() const { return dim >= 0; }
 };
 
+// Note [Halos]
+// A convolution reads the neighbours of a row, and its tensors differ in length. Its factor
+// "slides". The piece [a, b) of such a factor is the same call, padding included, on fewer rows:
+// each tensor has its rows from `a * step` up to `length - (size - b) * step`. The results are
+// right except within `halo` rows of the factor from an end at which the piece was cut. So a piece
+// is made that much longer than what is needed of it, and the pieces of a sweep overlap. No piece
+// is shorter than `halo + 1`.
+//
+// Overlapping pieces would count twice in a sum. A summed result must be linear in one operand,
+// `terms`, of which each piece gets its own rows only, and zeros for the others.
 struct Factor {
   int64_t size = 0;
   std::vector<Place> operands;
   std::vector<Place> results;
+  /// The kernel must be told at which row its piece starts, as under a causal mask. So a piece has
+  /// to be one run of rows.
+  bool is_ordered = false;
+  /// See Note [Halos].
+  bool slides = false;
+  int64_t halo = 0;
+  int32_t terms = -1;
+
+  /// The rows that a tensor has in a piece.
+  Rows rows_at(Place place, Rows piece) const;
+  /// The least piece in which these rows of a tensor are right.
+  Rows piece_for(Place place, Rows rows) const;
 };
 
 /// A cut of an operator is a layout of its factors: `dim` is the index of the factor.
@@ -52,6 +77,22 @@ struct Rule {
   /// The layout that a cut gives an operand or a result. Empty if it stays whole.
   Layout operand_layout(size_t operand, Cut cut) const;
   Layout result_layout(size_t result, Cut cut) const;
+
+  bool slides(Cut cut) const { return cut && factors[cut.dim].slides; }
+};
+
+/// The piece of an operator that one sweep is at. With nested sweeps a call has several, from the
+/// outermost, and the rule of each is that of the piece before.
+struct Slice {
+  const Rule* rule = nullptr;
+  Cut cut;
+  Rows rows;
+
+  const Factor& factor() const { return rule->factors[cut.dim]; }
+  Layout operand_layout(size_t operand) const { return rule->operand_layout(operand, cut); }
+  Layout result_layout(size_t result) const { return rule->result_layout(result, cut); }
+  Rows operand_rows(size_t index) const { return factor().rows_at(factor().operands[index], rows); }
+  Rows result_rows(size_t index) const { return factor().rows_at(factor().results[index], rows); }
 };
 
 /// The rule of reading `view` out of the dense `base`. The view's offset counts from the start of

@@ -10,11 +10,12 @@
 
 namespace wholebatch::ir {
 
-// Note [Ties]
-// The gradient of a maximum asks where `x == x.max()`. Kernels round by the size of their operands,
-// so if `x` were computed again in other micro-batches, nothing might equal the maximum. In a
-// program that selects among or compares split values, all sweeps over a batch therefore cut it
-// alike. And a selection that an earlier evaluation has left is made again when its operand is.
+class Graph;
+
+// Note [Expansions]
+// A softmax has no factor along its own dimension, but a log-sum-exp and a subtraction do. So a
+// signature may carry a small graph that computes the same from other operators. A pass puts that
+// graph in the node's place if the axis that is being cut passes through it better.
 
 /// An operator at given shapes: all that the planner knows about it. Nodes share signatures, and
 /// a front end derives from this to add what it needs to run one.
@@ -22,7 +23,16 @@ struct Signature : std::enable_shared_from_this<Signature> {
   enum class Kind : uint8_t {
     Compute,  ///< Makes new dense results.
     Input,    ///< Stands for a tensor that exists already.
-    View,     ///< Shows its one operand, which is no view, in another geometry.
+    View,     ///< Shows its one operand in another geometry.
+    Output,   ///< In the body of a nested sweep, hands its operand to that sweep.
+  };
+
+  /// How a result's elements come from those of the operands. See Note [Ties].
+  enum class Relation : uint8_t {
+    Mixes,
+    Follows,   ///< Each comes from one element of each operand, as in `abs` or a copy.
+    Selects,   ///< Each is one of several elements, as in `amax` or `sort`.
+    Compares,  ///< Each says how two real numbers compare.
   };
 
   struct Operand {
@@ -44,8 +54,7 @@ struct Signature : std::enable_shared_from_this<Signature> {
     int64_t sum_itemsize = 0;
     /// Meaningful only to the kernels that share it, so it cannot be sliced, joined or stored.
     bool opaque = false;
-    /// It selects or compares its operands' elements. See Note [Ties].
-    bool has_ties = false;
+    Relation relation = Relation::Mixes;
   };
 
   Signature();
@@ -68,6 +77,23 @@ struct Signature : std::enable_shared_from_this<Signature> {
   bool linear = false;
   /// It can add a partial sum to an accumulator without making the partial sum first.
   bool accumulates = false;
+  /// Its leaves are the operands, in order, and its roots the results. It shows no leaf through a
+  /// view. See Note [Expansions].
+  std::shared_ptr<const Graph> expansion;
+
+  /// In the body of a nested sweep: the signature of which this is one row, along `whole_cut`. With
+  /// an empty cut it is all of it.
+  std::shared_ptr<const Signature> whole;
+  Cut whole_cut;
+
+  /// The front end's signature: this one, or the one of which it is a piece.
+  const Signature& origin() const {
+    const Signature* signature = this;
+    while (signature->whole) {
+      signature = signature->whole.get();
+    }
+    return *signature;
+  }
 };
 
 }  // namespace wholebatch::ir

@@ -1,9 +1,9 @@
 #include "plan/assemble.h"
 
 #include <cmath>
-#include <map>
 
-#include "plan/draft.h"
+#include "plan/footprint.h"
+#include "plan/ledger.h"
 
 namespace wholebatch::plan {
 namespace {
@@ -12,213 +12,278 @@ using Action = Step::Action;
 
 /// Micro-batches are sized for this share of the room, since an allocator cannot pack perfectly.
 constexpr double kFill = 0.9;
-/// Smaller whole values are not worth a write.
-constexpr int64_t kSmallestSpill = 4096;
+/// An axis that the planner has chosen is not cut into pieces that take less than this. They would
+/// lower the floor by little, and make the step many times slower.
+constexpr double kLeastPieceBytes = 1 << 16;
 
-/// By the rows of a batch.
-using MicroBatches = std::map<int64_t, int64_t>;
-
-/// Walks the stages with the whole values that exist between them. It leaves the sweeps' steps out.
-class Assembler {
+/// Writes a plan's script, and surveys its sweeps on the way.
+class Sequencer {
  public:
-  Assembler(const Program& program, const Schedule& schedule, const std::vector<OpCost>& costs,
-            const std::vector<Draft>& drafts, bool spill_wholes, const Limits& limits)
-      : program_(program),
-        schedule_(schedule),
-        costs_(costs),
-        drafts_(drafts),
-        spill_wholes_(spill_wholes),
-        limits_(limits),
-        states_(program.slots.size()) {}
+  Sequencer(const Problem& problem, Plan& plan)
+      : problem_(problem),
+        program_(*problem.program),
+        plan_(plan),
+        writer_(plan.writer()),
+        surveyor_(problem),
+        lives_(program_.slots.size()) {
+    for (const SlotId id : program_.slot_ids()) {
+      lives_[id].on_disk = lives_[id].was_written = program_.slots[id].is_spilled;
+    }
+  }
 
-  /// A sweep that `fixed` has no size for takes the largest that fits.
-  Plan run(MicroBatches fixed) && {
-    fixed_ = std::move(fixed);
-    find_next_uses();
-    for (stage_ = 0; stage_ < schedule_.stages.size(); ++stage_) {
-      const Schedule::Stage stage = schedule_.stages[stage_];
-      const bool is_sweep = stage.sweep != kNone;
-      if (is_sweep || plan_.phases.empty() || plan_.phases.back().is_sweep) {
-        plan_.phases.push_back({.is_sweep = is_sweep});
+  /// Returns the demand of each sweep, or nothing if the cost passes the limit.
+  std::optional<std::vector<Demand>> run(const Retention& retention, double cost_limit) && {
+    auto spilled = retention.spilled.begin();
+    for (int32_t index = 0; const Stage stage : retention.stages) {
+      stage.sweep != kNone ? add_sweep(stage.sweep) : add_op(stage.op);
+      for (; spilled != retention.spilled.end() && spilled->after == index; ++spilled) {
+        spill(spilled->slot);
       }
-      const double cost_before = plan_.cost + plan_.work;
-      for (const Use use : uses_[stage_]) {
-        fetch(use.slot);
+      if (cost_ > cost_limit) {
+        return std::nullopt;
       }
-      if (is_sweep) {
-        add_sweep(stage.sweep);
-      } else {
-        add_op(stage.op);
-      }
-      release_used();
-      plan_.phases.back().cost += plan_.cost + plan_.work - cost_before;
+      ++index;
     }
     std::ranges::for_each(program_.roots, [&](SlotId id) { fetch(program_.slots[id].buffer); });
-    plan_.fits = plan_.least_bytes <= limits_.bytes;
-    plan_.cost += plan_.work;
-    return std::move(plan_);
+    for (const SlotId id : program_.slot_ids()) {
+      if (!program_.slots[id].is_root) {
+        end_life(id);
+      }
+    }
+    std::ranges::sort(deaths_, std::greater<>());
+    for (int32_t index = 0; index < std::ssize(plan_.script.steps); ++index) {
+      plan_.script.dying.open();
+      for (; !deaths_.empty() && deaths_.back().first == index; deaths_.pop_back()) {
+        plan_.script.dying.append(deaths_.back().second);
+      }
+    }
+    return std::move(demands_);
   }
 
  private:
-  static constexpr int32_t kNever = -1;
-
-  struct Use {
-    SlotId slot;
-    /// How many sweeps run before the next stage that needs the same data, or kNever.
-    int32_t wait;
-  };
-
-  struct State {
-    int64_t bytes = 0;  ///< In memory now.
+  /// From the step that makes a slot to the last that reads it.
+  struct Life {
+    int32_t last_step = kNone;
     bool on_disk = false;
     bool was_written = false;
   };
 
-  void find_next_uses() {
-    uses_.resize(schedule_.stages.size());
-    auto sweeps_before = static_cast<int32_t>(schedule_.sweeps.size());
-    std::vector<int32_t> next(program_.slots.size(), kNever);
-    for (size_t id = 0; id < next.size(); ++id) {
-      next[id] = program_.slots[id].is_root ? sweeps_before : kNever;
-      states_[id].on_disk = states_[id].was_written = program_.slots[id].is_spilled;
-    }
-    for (size_t index = uses_.size(); index-- > 0;) {
-      const Schedule::Stage stage = schedule_.stages[index];
-      const int32_t sweeps_after = sweeps_before;
-      sweeps_before -= stage.sweep != kNone ? 1 : 0;
-      const auto use = [&](SlotId id, bool is_made_here) {
-        uses_[index].push_back({id, next[id] == kNever ? kNever : next[id] - sweeps_after});
-        next[id] = is_made_here ? kNever : sweeps_before;
-      };
-      if (stage.sweep != kNone) {
-        std::ranges::for_each(drafts_[stage.sweep].reads, [&](SlotId id) { use(id, false); });
-        for (const SlotId id : drafts_[stage.sweep].fills) {
-          if (program_.ops[program_.slots[id].op].kind != Op::Kind::Total) {
-            use(id, true);
-          }
-        }
-        continue;
-      }
-      const Op& op = program_.ops[stage.op];
-      if (op.kind != Op::Kind::Total) {
-        std::ranges::for_each(op.inputs, [&](SlotId id) { use(id, false); });
-      }
-      for (SlotId id = op.first_result; id < op.first_result + op.result_count; ++id) {
-        use(id, true);
-      }
+  int32_t add_step(Action action, int32_t id) {
+    plan_.script.steps.push_back({action, id});
+    return static_cast<int32_t>(plan_.script.steps.size()) - 1;
+  }
+
+  void end_life(SlotId id) {
+    if (const Life life = std::exchange(lives_[id], {}); life.last_step != kNone) {
+      deaths_.emplace_back(life.last_step, id);
     }
   }
 
-  void resize(SlotId id, int64_t bytes) {
-    live_ += bytes - std::exchange(states_[id].bytes, bytes);
-  }
-
-  void note_peak(double least, double actual, OpId op) {
-    const auto bytes = [&](double extra) { return live_ + static_cast<int64_t>(std::ceil(extra)); };
-    if (bytes(least) > plan_.least_bytes) {
-      plan_.least_bytes = bytes(least);
-      plan_.hungriest = op;
-    }
-    plan_.peak_bytes = std::max(plan_.peak_bytes, bytes(actual));
-    if (!plan_.phases.empty()) {
-      Phase& phase = plan_.phases.back();
-      phase.held_bytes = std::max(phase.held_bytes, live_);
-      phase.peak_bytes = std::max(phase.peak_bytes, bytes(actual));
-    }
-  }
-
-  void move_over_disk(Action action, SlotId id) {
-    plan_.steps.push_back({action, id, {}});
-    states_[id].on_disk = action == Action::Spill;
-    resize(id, states_[id].on_disk ? 0 : program_.slots[id].bytes);
-    plan_.cost += static_cast<double>(program_.slots[id].bytes) / kSpillBytesPerSecond;
+  void begin_life(SlotId id, int32_t step) {
+    end_life(id);
+    lives_[id].last_step = step;
   }
 
   void fetch(SlotId id) {
-    if (states_[id].on_disk) {
-      move_over_disk(Action::Fetch, id);
-      note_peak(0, 0, program_.slots[id].op);
+    if (std::exchange(lives_[id].on_disk, false)) {
+      add_step(Action::Fetch, id);
     }
   }
 
-  void open_total(SlotId id) { resize(id, program_.slots[id].accumulator_bytes); }
+  void spill(SlotId id) {
+    Life& life = lives_[id];
+    life.last_step = add_step(Action::Spill, id);
+    life.on_disk = true;
+    plan_.spilled_bytes += std::exchange(life.was_written, true) ? 0 : program_.slots[id].bytes;
+  }
 
   void add_op(OpId id) {
-    const Op& op = program_.ops[id];
-    plan_.steps.push_back({Action::Run, id, {}});
-    std::vector<SlotId> reusable;
-    for (const Use use : uses_[stage_]) {
-      if (use.wait == kNever && states_[use.slot].bytes > 0) {
-        reusable.push_back(use.slot);
-      }
-    }
-    double extra = working_set(program_, id, reusable).fixed;
-    if (op.kind == Op::Kind::Term) {
-      open_total(program_.results(id)[0].total);
-    } else if (op.kind == Op::Kind::Total) {
-      const Slot& total = program_.results(id)[0];
-      extra = total.accumulator_bytes > total.bytes ? static_cast<double>(total.bytes) : 0;
-    }
-    note_peak(extra, extra, id);
-    for (SlotId slot = op.first_result; const Slot& result : program_.results(id)) {
-      resize(slot++, result.bytes);
-    }
-    (op.kind == Op::Kind::Compute ? plan_.work : plan_.cost) += costs_[id].work;
+    const auto inputs =
+        program_.ops[id].kind == Op::Kind::Total ? std::span<const SlotId>() : program_.inputs[id];
+    std::ranges::for_each(inputs, [&](SlotId input) { fetch(input); });
+    const int32_t step = add_step(Action::Run, id);
+    std::ranges::for_each(inputs, [&](SlotId input) { lives_[input].last_step = step; });
+    std::ranges::for_each(program_.results(id), [&](SlotId slot) { begin_life(slot, step); });
+    cost_ += problem_.costs[id].work + problem_.costs[id].overhead;
   }
 
   void add_sweep(int32_t index) {
-    const Draft& draft = drafts_[index];
-    const Sweep& sweep = draft.sweep;
-    const Share own = limits_.spread.own(sweep.rows);
-    plan_.steps.push_back({Action::Sweep, index, {}});
-    for (const SlotId id : draft.fills) {
-      if (program_.ops[program_.slots[id].op].kind == Op::Kind::Total) {
-        open_total(id);
-      } else if (!program_.slots[id].split) {
-        resize(id, program_.slots[id].bytes);
+    const Script script = writer_.write(index);
+    const auto for_reads = [&](auto read) {
+      for (const Step step : script.steps) {
+        if (step.arrives()) {
+          read(step.id);
+        }
+        for (const SlotId input :
+             step.runs_op() ? program_.inputs[step.id] : std::span<const SlotId>()) {
+          if (!program_.slots[input].split) {
+            read(input);
+          }
+        }
       }
-    }
-    for (const Step& step : sweep.steps) {
-      if (step.action == Action::Keep) {
-        resize(step.id, program_.slots[step.id].bytes);
-      } else if (step.action == Action::Spill) {
+    };
+    for_reads([&](SlotId id) { fetch(id); });
+    const int32_t sweep = add_step(Action::Sweep, index);
+    for_reads([&](SlotId id) { lives_[id].last_step = sweep; });
+    for (const Step step : script.steps) {
+      if (step.action == Action::Keep || step.action == Action::Spill) {
+        begin_life(step.id, sweep);
+      } else if (step.runs_op() && program_.ops[step.id].kind == Op::Kind::Gather) {
+        begin_life(program_.ops[step.id].first_result, sweep);
+      }
+      if (step.action == Action::Spill) {
+        const Slot& slot = program_.slots[step.id];
         plan_.spilled_bytes +=
-            program_.slots[step.id].type().geometry.bytes() / sweep.rows * own.count;
+            slot.type().geometry.bytes() / slot.split.rows * problem_.own(slot.split.rows).count;
       }
     }
-    static const Round kNoRound;
-    const Round& round = schedule_.rounds.empty() ? kNoRound : schedule_.rounds[index];
-    const auto packets = static_cast<double>(round.packet_workspace);
-    note_peak(packets, packets, sweep.cause);
-    live_ += round.bucket_workspace;
-    const int64_t micro_batch = own.count > 0 ? choose_micro_batch(draft, own.count) : 0;
-    for (size_t i = 0; i < sweep.steps.size(); ++i) {
-      const Step& step = sweep.steps[i];
-      const bool is_op = step.action == Action::Run || step.action == Action::Reduce;
-      note_peak(draft.footprints[i].at(std::min<int64_t>(1, own.count)),
-                draft.footprints[i].at(micro_batch), is_op ? step.id : program_.slots[step.id].op);
-    }
-    live_ -= round.bucket_workspace;
-    // Costs are those of the global batch, as if all processes cut their rows as this one does.
-    const int64_t cuts = own.count > 0 ? (own.count - 1) / micro_batch * sweep.rows / own.count : 0;
-    plan_.work += draft.work;
-    plan_.cost += draft.traffic + static_cast<double>(cuts + 1) * draft.overhead;
-    plan_.sweeps.push_back({sweep.rows, micro_batch, sweep.cause, {}, own});
+    const Demand& demand = demands_.emplace_back(surveyor_.survey(script));
+    cost_ += demand.work + demand.traffic + demand.overhead;
   }
 
-  int64_t choose_micro_batch(const Draft& draft, int64_t rows) const {
-    if (const auto found = fixed_.find(draft.sweep.rows); found != fixed_.end()) {
-      return found->second;
+  const Problem& problem_;
+  const Program& program_;
+  Plan& plan_;
+  ScriptWriter writer_;
+  Surveyor surveyor_;
+  std::vector<Life> lives_;
+  std::vector<std::pair<int32_t, SlotId>> deaths_;
+  std::vector<Demand> demands_;
+  double cost_ = 0;
+};
+
+/// Walks a plan's script with the values that wait, and sizes each sweep for what they leave.
+class Measurer {
+ public:
+  Measurer(const Problem& problem, const std::vector<Demand>& demands, const Limits& limits,
+           const Goal& goal, const Nester& nester, Plan& plan)
+      : problem_(problem),
+        program_(*problem.program),
+        demands_(demands),
+        limits_(limits),
+        goal_(goal),
+        nester_(nester),
+        plan_(plan),
+        ledger_(problem, plan) {}
+
+  /// Returns whether the plan meets its goal.
+  bool run(const Sizer& sizer) && {
+    plan_.sweeps.clear();
+    plan_.phases.clear();
+    plan_.least_bytes = plan_.peak_bytes = 0;
+    plan_.cost = plan_.work = 0;
+    for (index_ = 0; index_ < std::ssize(plan_.script.steps); ++index_) {
+      const Step step = plan_.script.steps[index_];
+      const bool is_sweep = step.action == Action::Sweep;
+      if (is_sweep || plan_.phases.empty() || plan_.phases.back().is_sweep) {
+        plan_.phases.push_back({.is_sweep = is_sweep});
+      }
+      ledger_.begin(index_);
+      if (is_sweep) {
+        add_sweep(step.id, sizer);
+      } else if (step.runs_op()) {
+        add_op(step.id);
+      } else {
+        note_peak(0);
+        add_cost(static_cast<double>(program_.slots[step.id].bytes) / kSpillBytesPerSecond);
+      }
+      if (plan_.least_bytes > most_bytes() || plan_.cost > goal_.cost) {
+        return false;
+      }
+      ledger_.end(index_);
+    }
+    return true;
+  }
+
+ private:
+  int64_t most_bytes() const { return goal_.less_than ? *goal_.less_than - 1 : limits_.bytes; }
+
+  void add_cost(double cost, double work = 0) {
+    plan_.cost += cost;
+    plan_.work += work;
+    plan_.phases.back().cost += cost;
+  }
+
+  void note_peak(int64_t extra, int32_t inner_step = kNone) {
+    const int64_t bytes = ledger_.bytes() + extra;
+    if (bytes > plan_.peak_bytes || plan_.peak_step == kNone) {
+      plan_.peak_bytes = bytes;
+      plan_.peak_step = index_;
+      plan_.peak_inner_step = inner_step;
+    }
+    plan_.least_bytes = std::max(plan_.least_bytes, bytes);
+    Phase& phase = plan_.phases.back();
+    phase.held_bytes = std::max(phase.held_bytes, ledger_.bytes());
+    phase.peak_bytes = std::max(phase.peak_bytes, bytes);
+  }
+
+  void add_op(OpId id) {
+    const Op& op = program_.ops[id];
+    reusable_.clear();
+    std::ranges::copy_if(plan_.script.dying[index_], std::back_inserter(reusable_),
+                         [&](SlotId slot) { return ledger_.bytes(slot) > 0; });
+    if (op.kind == Op::Kind::Total) {
+      const Slot& total = program_.slots[op.first_result];
+      note_peak(total.accumulator_bytes() > total.bytes ? total.bytes : 0);
+    } else {
+      note_peak(working_set(program_, id, reusable_));
+    }
+    const OpCost cost = problem_.costs[id];
+    add_cost(cost.work + cost.overhead, op.kind == Op::Kind::Compute ? cost.work : 0);
+  }
+
+  static std::pair<int64_t, int32_t> peak_of(const Demand& demand, int64_t micro_batch) {
+    const auto& [footprint, step] = *std::ranges::max_element(
+        demand.peaks, {}, [&](const auto& peak) { return peak.first.at(micro_batch); });
+    return {static_cast<int64_t>(std::ceil(footprint.at(micro_batch))), step};
+  }
+
+  void add_sweep(int32_t index, const Sizer& sizer) {
+    const Demand& demand = demands_[index];
+    const Sharing::Workspace workspace = problem_.workspace[index];
+    Sweep& sweep = plan_.sweeps.emplace_back();
+    sweep.axis = program_.ops[problem_.schedule->sweeps[index][0]].axis;
+    sweep.rows = demand.rows;
+    sweep.own = problem_.own(demand.rows);
+    note_peak(workspace.at_end);
+    const int64_t taken = ledger_.bytes() + workspace.during;
+    if (sweep.own.count > 0) {
+      const int64_t given = sizer ? sizer(sweep.rows) : 0;
+      sweep.micro_batch = given > 0 ? given : choose_micro_batch(sweep, demand, taken);
+    }
+    const auto [bytes, step] = peak_of(demand, std::min(sweep.micro_batch, sweep.own.count));
+    // In the search for the floor, only a sweep that would raise it is worth nesting.
+    const int64_t allowed = goal_.less_than ? plan_.least_bytes : limits_.bytes;
+    if (nester_ && sweep.micro_batch == 1 && !program_.axes[sweep.axis].slides &&
+        (sizer || taken + bytes > allowed) && nest(index, demand, workspace.during, bytes)) {
+      return;
+    }
+    note_peak(workspace.during + bytes, step);
+    // Costs are those of the global batch, as if all processes cut their rows as this one does.
+    const int64_t own = sweep.own.count;
+    const int64_t cuts = own > 0 ? (own - 1) / sweep.micro_batch * sweep.rows / own : 0;
+    add_cost(demand.work + demand.traffic + static_cast<double>(cuts + 1) * demand.overhead,
+             demand.work);
+  }
+
+  int64_t choose_micro_batch(const Sweep& sweep, const Demand& demand, int64_t taken) const {
+    const int64_t rows = sweep.own.count;
+    const bool is_batch = program_.axes[sweep.axis].is_batch;
+    const double steepest = std::max(1.0, demand.peaks.front().first.per_row);
+    const int64_t least =
+        is_batch ? 1 : std::clamp<int64_t>(std::llround(kLeastPieceBytes / steepest), 1, rows);
+    if (goal_.less_than) {
+      return least;
     }
     auto most = static_cast<double>(rows);
-    for (const Footprint footprint : draft.footprints) {
-      const double room = static_cast<double>(limits_.bytes - live_) - footprint.fixed;
+    for (const auto& [footprint, step] : demand.peaks) {
+      const double room = static_cast<double>(limits_.bytes - taken) - footprint.fixed;
       if (footprint.per_row * most > kFill * room) {
         most = footprint.per_row > 0 ? kFill * room / footprint.per_row : 1;
       }
     }
-    const int64_t fitting = std::max<int64_t>(1, static_cast<int64_t>(std::max(most, 1.0)));
-    if (limits_.micro_batch <= fitting) {
+    const int64_t fitting = std::max(least, static_cast<int64_t>(std::max(most, 1.0)));
+    if (is_batch && limits_.micro_batch <= fitting) {
       return limits_.micro_batch;
     }
     // The same number of micro-batches, evened out.
@@ -226,35 +291,42 @@ class Assembler {
     return (rows + pieces - 1) / pieces;
   }
 
-  void release_used() {
-    const size_t step = plan_.steps.size() - 1;
-    for (const Use use : uses_[stage_]) {
-      const Slot& slot = program_.slots[use.slot];
-      State& state = states_[use.slot];
-      if (use.wait == kNever) {
-        plan_.steps[step].dying.push_back(use.slot);
-        resize(use.slot, 0);
-      } else if (spill_wholes_ && use.wait >= 2 && state.bytes >= kSmallestSpill && !slot.split &&
-                 !slot.is_root && !slot.type().opaque) {
-        plan_.spilled_bytes += std::exchange(state.was_written, true) ? 0 : slot.bytes;
-        move_over_disk(Action::Spill, use.slot);
-      }
+  /// Gives the newest sweep a body, if there is one that serves. See Note [Nesting].
+  bool nest(int32_t index, const Demand& demand, int64_t workspace, int64_t flat_bytes) {
+    Sweep& sweep = plan_.sweeps.back();
+    if (!writer_) {
+      writer_.emplace(plan_.writer());
     }
+    const int64_t taken = ledger_.bytes() + workspace;
+    const auto body =
+        nester_(writer_->write(index),
+                goal_.less_than ? std::nullopt : std::optional(limits_.bytes - taken));
+    if (!body || (goal_.less_than && body->least_bytes >= flat_bytes)) {
+      return false;
+    }
+    sweep.body = body;
+    const Plan& inner = *body->plan;
+    const auto rows = static_cast<double>(sweep.rows);
+    note_peak(workspace + body->input_bytes + inner.peak_bytes);
+    plan_.least_bytes = std::max(plan_.least_bytes, taken + body->least_bytes);
+    // A body is never cheaper than the row that it stands for.
+    const double repeated = std::max(0.0, inner.cost - inner.plain_work);
+    const double work = inner.plain_work > 0 ? demand.work * inner.work / inner.plain_work : 0;
+    add_cost(demand.work + demand.traffic + rows * (demand.overhead + repeated), work);
+    return true;
   }
 
+  const Problem& problem_;
   const Program& program_;
-  const Schedule& schedule_;
-  const std::vector<OpCost>& costs_;
-  const std::vector<Draft>& drafts_;
-  bool spill_wholes_;
+  const std::vector<Demand>& demands_;
   const Limits& limits_;
-  MicroBatches fixed_;
-  std::vector<State> states_;
-  /// For each stage, the slots that it reads or makes.
-  std::vector<std::vector<Use>> uses_;
-  size_t stage_ = 0;
-  int64_t live_ = 0;
-  Plan plan_;
+  const Goal& goal_;
+  const Nester& nester_;
+  Plan& plan_;
+  Ledger ledger_;
+  std::optional<ScriptWriter> writer_;
+  std::vector<SlotId> reusable_;
+  int32_t index_ = 0;
 };
 
 MicroBatches smallest_micro_batches(const Plan& plan) {
@@ -268,35 +340,28 @@ MicroBatches smallest_micro_batches(const Plan& plan) {
 
 }  // namespace
 
-bool is_better(const Plan& plan, const Plan& other) {
-  return other.fits ? plan.fits && plan.cost < other.cost : plan.least_bytes < other.least_bytes;
-}
-
-Plan assemble(const std::shared_ptr<const Program>& program, const Schedule& schedule,
-              const std::vector<OpCost>& costs, const Retention& retention, const Limits& limits) {
-  std::vector<Draft> drafts = draft_sweeps(*program, schedule, costs, retention);
-  const auto plan_with = [&](bool spill_wholes) {
-    const Assembler assembler(*program, schedule, costs, drafts, spill_wholes, limits);
-    Plan free = Assembler(assembler).run({});
-    if (program->has_ties) {  // See Note [Ties].
-      return Assembler(assembler).run(smallest_micro_batches(free));
-    }
-    return free;
+std::optional<Plan> assemble(const Problem& problem, const Retention& retention,
+                             const Limits& limits, const Goal& goal, const Nester& nester,
+                             const Sizer& sizer) {
+  Plan plan{.program = problem.program, .schedule = problem.schedule, .stored = retention.stored};
+  plan.plain_work = problem.plain_work;
+  const auto demands = Sequencer(problem, plan).run(retention, goal.cost);
+  const auto measure = [&](const Sizer& sizes) {
+    return Measurer(problem, *demands, limits, goal, nester, plan).run(sizes);
   };
-  Plan plan = plan_with(false);
-  if (limits.may_spill) {
-    Plan spilling = plan_with(true);
-    if (is_better(spilling, plan)) {
-      plan = std::move(spilling);
+  if (!demands || !measure(sizer)) {
+    return std::nullopt;
+  }
+  if (problem.program->must_cut_alike) {  // See Note [Ties].
+    const MicroBatches smallest = smallest_micro_batches(plan);
+    if (!measure([&](int64_t rows) { return smallest.at(rows); })) {
+      return std::nullopt;
     }
   }
-  for (size_t index = 0; index < drafts.size(); ++index) {
-    plan.sweeps[index].steps = std::move(drafts[index].sweep.steps);
+  for (const Sweep& sweep : plan.sweeps) {
+    plan.spilled_bytes += sweep.body ? sweep.body->plan->spilled_bytes * sweep.own.count : 0;
   }
-  plan.program = program;
-  for (OpId id = 0; id < std::ssize(costs); ++id) {
-    plan.plain_work += program->ops[id].kind == Op::Kind::Compute ? costs[id].work : 0;
-  }
+  plan.fits = !goal.less_than;
   return plan;
 }
 

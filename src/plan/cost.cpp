@@ -1,5 +1,7 @@
 #include "plan/cost.h"
 
+#include <algorithm>
+
 namespace wholebatch::plan {
 namespace {
 
@@ -14,21 +16,23 @@ double spill_traffic(const Slot& slot) {
 
 OpCost cost_of(const Program& program, OpId id) {
   const Op& op = program.ops[id];
-  if (op.kind == Op::Kind::Leaf || op.kind == Op::Kind::View || op.kind == Op::Kind::Total) {
+  if (op.kind != Op::Kind::Compute && op.kind != Op::Kind::Gather && op.kind != Op::Kind::Term) {
     return {};
   }
   OpCost cost{op.signature != nullptr ? work_of(*op.signature) : 0, kSecondsPerCall};
-  for (size_t i = 0; i < op.operands.size(); ++i) {
-    if (op.operands[i] != kNone) {
-      const double pass = traffic(program.slots[op.operands[i]].type().geometry);
+  const auto operands = program.operands[id];
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i] != kNone) {
+      const double pass = traffic(program.slots[operands[i]].type().geometry);
       const bool repeated =
-          op.signature != nullptr && !op.signature->rule.operand_layout(i, op.cut);
+          op.cut && op.signature != nullptr && !op.signature->rule.operand_layout(i, op.cut);
       cost.work += pass;
       cost.overhead += repeated ? pass : 0;
     }
   }
-  for (const Slot& result : program.results(id)) {
-    if (op.kind == Op::Kind::Compute && !result.split) {
+  for (const SlotId slot : program.results(id)) {
+    if (const Slot& result = program.slots[slot];
+        op.kind == Op::Kind::Compute && op.cut && !result.split) {
       cost.overhead += (op.signature->accumulates ? 1 : 3) * traffic(result.type().geometry);
     }
   }
@@ -57,12 +61,14 @@ std::vector<OpCost> op_costs(const Program& program) {
 }
 
 double store_cost(const Slot& slot, bool spilled) {
-  return spilled ? spill_traffic(slot) : 2 * traffic(slot.type().geometry);
+  const double copy = slot.split ? 2 * traffic(slot.type().geometry) : 0;
+  return spilled ? spill_traffic(slot) : copy;
 }
 
 double load_cost(const Slot& slot, bool spilled) {
   const Geometry& geometry = slot.type().geometry;
-  const double copy = geometry.rows_are_outermost(slot.split) ? 0 : 2 * traffic(geometry);
+  const double copy =
+      !slot.split || geometry.rows_are_outermost(slot.split) ? 0 : 2 * traffic(geometry);
   return copy + (spilled ? spill_traffic(slot) : 0);
 }
 

@@ -27,7 +27,7 @@ double work_of(const Signature& signature);
 
 std::vector<OpCost> op_costs(const Program& program);
 
-/// The cost of setting a split value aside once, and of reading it back once.
+/// The cost of setting a value aside once, and of reading it back once.
 double store_cost(const Slot& slot, bool spilled);
 double load_cost(const Slot& slot, bool spilled);
 

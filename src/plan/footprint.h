@@ -1,14 +1,14 @@
 #pragma once
 
-// The memory that one op takes while it runs. This mirrors what the executor does.
+// The memory that ops take while they run. This mirrors what the executor does.
 
 #include <span>
 
-#include "plan/program.h"
+#include "plan/halo.h"
 
 namespace wholebatch::plan {
 
-/// Bytes as a function of the micro-batch size.
+/// An amount as a function of the micro-batch size.
 struct Footprint {
   double fixed = 0;
   double per_row = 0;
@@ -18,12 +18,41 @@ struct Footprint {
   Footprint& operator-=(Footprint other);
 };
 
-/// `bytes` is the size for the full batch.
-Footprint footprint(int64_t bytes, Layout layout);
-inline Footprint footprint(const Slot& slot) { return footprint(slot.bytes, slot.own_layout()); }
+/// What a whole op takes on top of its inputs: results and kernel workspace. `reusable` are its
+/// inputs that die with it and that own their memory.
+int64_t working_set(const Program& program, OpId id, std::span<const SlotId> reusable);
 
-/// What an op takes on top of its inputs: results, sliced copies and kernel workspace.
-/// `reusable` are its inputs that die with it and that own their memory.
-Footprint working_set(const Program& program, OpId id, std::span<const SlotId> reusable);
+/// What a sweep takes, on top of the values that wait between sweeps.
+struct Demand {
+  /// The rows by which it counts.
+  int64_t rows = 0;
+  /// The bytes at those of its steps at which the peak can lie, with the index of each.
+  std::vector<std::pair<Footprint, int32_t>> peaks;
+  /// The cost of its ops, of moving values, and of each micro-batch.
+  double work = 0;
+  double traffic = 0;
+  double overhead = 0;
+};
+
+class Surveyor {
+ public:
+  explicit Surveyor(const Problem& problem);
+
+  Demand survey(const Script& script);
+  /// After a survey, the size of a micro-batch of a slot that the script makes or loads.
+  Footprint piece_of(SlotId id) const { return pieces_[id]; }
+
+ private:
+  std::vector<Footprint> shares_of(const Script& script, int64_t rows);
+  Footprint transient(Step step, Footprint share, std::span<const SlotId> dying) const;
+  bool is_cropped(OpId id, SlotId input, Footprint share) const;
+
+  const Problem& problem_;
+  const Program& program_;
+  Halos halos_;
+  /// For each slot: the memory that its micro-batch owns, and that one's share of the whole.
+  std::vector<Footprint> pieces_;
+  std::vector<Footprint> shares_;
+};
 
 }  // namespace wholebatch::plan

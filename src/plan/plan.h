@@ -2,40 +2,54 @@
 
 // A plan is plain data: the steps that compute a program's roots, and the memory that they take.
 
+#include <array>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "plan/spread.h"
+#include "plan/script.h"
 
 namespace wholebatch::plan {
 
-struct Step {
-  enum class Action : uint8_t {
-    Run,     ///< Runs op `id`. In a sweep, its partial results are dropped.
-    Reduce,  ///< In a sweep, runs op `id` and combines its partial results into their totals.
-    Sweep,   ///< Runs sweep `id`.
-    Keep,    ///< In a sweep, copies the micro-batch of slot `id` into memory for later sweeps.
-    Load,    ///< In a sweep, takes the micro-batch of slot `id` from what was kept.
-    Spill,   ///< Writes slot `id` to disk: a micro-batch in a sweep, or else all of it.
-    Fetch,   ///< Reads it back.
+struct Plan;
+
+// Note [Nesting]
+// Where one row of a sweep is too large, the sweep takes one row at a time, and what it does for a
+// row is a graph of its own: its body. The same planner plans that in the memory that is left. The
+// body's leaves are what the sweep reads. What it sums, gathers or stores are Output ops.
+struct Body {
+  /// A slot that is whole or stored, and the layout in which the body has one row of it, if any.
+  struct Input {
+    SlotId slot = kNone;
+    Layout layout;
+    bool is_fetched = false;
   };
 
-  Action action = Action::Run;
-  int32_t id = kNone;
-  /// The slots that nothing needs after this step.
-  std::vector<SlotId> dying;
+  /// One result of a Reduce step, or the slot of a Keep or a Spill.
+  struct Output {
+    Step::Action action = Step::Action::Reduce;
+    SlotId slot = kNone;
+  };
+
+  /// By the sources of the plan's Leaf ops, and of its Output ops.
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  /// The rows that have to be fetched or copied for it, which live as long as it runs.
+  int64_t input_bytes = 0;
+  /// The room in which it is found, inputs included.
+  int64_t least_bytes = 0;
+  std::shared_ptr<const Plan> plan;
 };
 
+/// Its barriers are in the schedule.
 struct Sweep {
+  AxisId axis = kNone;
   int64_t rows = 0;
   int64_t micro_batch = 0;
-  /// The barrier that the rest of the step is waiting for.
-  OpId cause = kNone;
-  /// What is done for each micro-batch.
-  std::vector<Step> steps;
   /// The rows that this process sweeps.
-  Share own;
+  Rows own;
+  /// Null unless it is nested.
+  std::shared_ptr<const Body> body;
 };
 
 /// A sweep, or the whole ops between two.
@@ -47,40 +61,61 @@ struct Phase {
   bool is_sweep = false;
 };
 
-/// What a plan must respect.
-struct Limits {
-  int64_t bytes = 0;
-  int64_t micro_batch = INT64_MAX;
-  bool may_spill = false;
-  int device = 0;
-  Spread spread;
+/// What is in memory at a plan's peak.
+struct Census {
+  enum class Use : uint8_t { Result, Accumulator, Activation, WeightCopy };
+
+  struct Tensor {
+    int64_t bytes = 0;
+    Use use = Use::Activation;
+    /// As it is held, so for a micro-batch with that one's rows.
+    Shape sizes;
+    NodeId source = kNone;
+  };
+
+  /// By use. The rest of the peak is what the running op takes besides.
+  std::array<int64_t, 4> bytes{};
+  /// The few largest, largest first.
+  std::vector<Tensor> largest;
+  /// The op that runs then, and the micro-batch of the innermost sweep, or zero.
+  NodeId source = kNone;
+  int64_t micro_batch = 0;
 };
 
 struct Plan {
   std::shared_ptr<const Program> program;
-  std::vector<Step> steps;
+  std::shared_ptr<const Schedule> schedule;
+  std::vector<Stored> stored;
+  Script script;
   std::vector<Sweep> sweeps;
   std::vector<Phase> phases;
-  /// For each sweep, if the batch is spread over processes.
-  std::vector<Round> rounds;
 
-  /// Whether it stays inside its limits. If not, only `least_bytes` and `hungriest` are set.
+  /// Whether it stays inside its limits. If not, it is the plan that needs the least.
   bool fits = false;
-  /// The peak with one row a micro-batch, and the op at which it occurs.
+  /// A limit under which a plan is found, if this one does not fit.
   int64_t least_bytes = 0;
-  OpId hungriest = kNone;
   int64_t peak_bytes = 0;
-  /// The peak if every op ran on the whole batch.
+  /// Where the peak lies: a step of the script, and for a sweep a step of that.
+  int32_t peak_step = kNone;
+  int32_t peak_inner_step = kNone;
+  Census census;
+  /// The peak if every op ran whole.
   int64_t unsplit_bytes = 0;
+  /// Of the user's batch. Zero if no op has it.
+  int64_t batch_rows = 0;
   int64_t spilled_bytes = 0;
 
   /// By the cost model: everything, the ops with their repetitions, and each op once.
   double cost = 0;
   double work = 0;
   double plain_work = 0;
+
+  ScriptWriter writer() const { return {*program, *schedule, stored}; }
+  /// Whether it cuts nothing but the user's batch.
+  bool cuts_batch_alone() const;
 };
 
-/// One line a step, for tests and debugging.
-std::string to_string(const Plan& plan);
+/// One line a step. With `lines`, each also has its results' ids, shapes and bytes, and its line.
+std::string to_string(const Plan& plan, const Lines& lines = {});
 
 }  // namespace wholebatch::plan

@@ -1,154 +1,90 @@
 #include "plan/planner.h"
 
-#include <cmath>
-#include <limits>
 #include <list>
 #include <mutex>
 
-#include "plan/assemble.h"
-#include "plan/rounds.h"
+#include "ir/verify.h"
+#include "plan/search.h"
+#include "plan/trial.h"
 
 namespace wholebatch::plan {
 namespace {
 
-// Note [Ladder of capacities]
-// Retention is tried at a ladder of capacities that depends on the program alone. A larger budget
-// sees the same rungs and more, and can only give each larger micro-batches. So its best plan is
-// never costlier, whatever the heuristic does at any one rung.
-constexpr double kRung = 0.87;
-constexpr int kRungs = 50;
-
 constexpr size_t kCachedPlans = 64;
-constexpr size_t kCachedWords = size_t{1} << 20;
+constexpr size_t kCachedWords = size_t{1} << 21;
 
-class Search {
- public:
-  Search(const Subgraph& subgraph, std::span<const ValueId> roots, const Limits& limits, bool split)
-      : limits_(limits),
-        program_(std::make_shared<Program>(make_program(subgraph, roots, limits.device, split))),
-        costs_(op_costs(*program_)),
-        schedule_(limits.spread ? make_spread_schedule(*program_, costs_, limits.spread)
-                                : make_schedule(*program_, costs_)) {}
+using Key = std::vector<int32_t>;
 
-  Plan run() && {
-    const Retainer retainer(*program_, schedule_, costs_);
-    if (retainer.has_choices()) {
-      climb_down(retainer);
+/// Everything that a plan depends on.
+Key key_of(const Graph& graph, const Limits& limits) {
+  Key key;
+  const auto add = [&](std::initializer_list<int64_t> words) {
+    for (const int64_t word : words) {
+      key.insert(key.end(), {static_cast<int32_t>(word), static_cast<int32_t>(word >> 32)});
     }
-    consider({});
-    best_.value().rounds = std::move(schedule_.rounds);
-    return std::move(best_).value();
+  };
+  const std::vector<int64_t> shared =
+      limits.sharing != nullptr ? limits.sharing->key() : std::vector<int64_t>();
+  add({limits.bytes, limits.micro_batch, limits.may_spill ? 1 : 0, limits.device,
+       static_cast<int64_t>(trial().seed), trial().batch_slides ? 1 : 0, graph.node_count(),
+       std::ssize(graph.marks()), std::ssize(shared),
+       limits.fixed ? std::ssize(*limits.fixed) : -1});
+  std::ranges::for_each(shared, [&](int64_t word) { add({word}); });
+  for (const auto& [rows, size] : limits.fixed.value_or(MicroBatches())) {
+    add({rows, size});
   }
-
- private:
-  double cost_to_beat() const {
-    return best_ && best_->fits ? best_->cost : std::numeric_limits<double>::infinity();
+  for (const auto& [value, mark] : graph.marks()) {
+    add({value, mark[0].dim, mark[0].rows, mark[0].inner, mark[1].dim, mark[1].rows,
+         mark[1].inner});
   }
-
-  // See Note [Ladder of capacities].
-  void climb_down(const Retainer& retainer) {
-    const auto unlimited =
-        retainer.choose(INT64_MAX, false, std::numeric_limits<double>::infinity());
-    const auto top = static_cast<double>(retainer.peak_bytes(unlimited.value_or(Retention{})));
-    Retention previous;
-    const auto try_rung = [&](int64_t capacity) {
-      auto retention = capacity >= static_cast<int64_t>(top)
-                           ? unlimited
-                           : retainer.choose(capacity, limits_.may_spill, cost_to_beat());
-      if (retention && *retention != previous) {
-        consider(*retention);
-        previous = std::move(*retention);
-      }
-    };
-    for (int rung = 0; rung < kRungs; ++rung) {
-      const double share = std::pow(kRung, rung);
-      // A rung just above the budget can still give a retention that stays below it.
-      if (share * kRung * top <= static_cast<double>(limits_.bytes)) {
-        try_rung(static_cast<int64_t>(share * top));
-      }
-    }
-    try_rung(0);
-  }
-
-  void consider(const Retention& retention) {
-    Plan plan = assemble(program_, schedule_, costs_, retention, limits_);
-    if (!best_ || is_better(plan, *best_)) {
-      best_ = std::move(plan);
-    }
-  }
-
-  Limits limits_;
-  std::shared_ptr<Program> program_;
-  std::vector<OpCost> costs_;
-  Schedule schedule_;
-  std::optional<Plan> best_;
-};
-
-using Key = std::vector<int64_t>;
-
-/// Everything that a plan depends on, in a numbering that ignores the rest of the graph.
-Key key_of(const Subgraph& subgraph, std::span<const ValueId> roots, const Limits& limits) {
-  const Graph& graph = subgraph.graph();
-  Key key{limits.bytes,
-          limits.micro_batch,
-          limits.may_spill ? 1 : 0,
-          limits.device,
-          std::ssize(subgraph.leaves()),
-          std::ssize(subgraph.nodes()),
-          limits.spread.rank,
-          limits.spread.size,
-          std::ssize(limits.spread.bounds)};
-  for (const auto& [rows, bounds] : limits.spread.bounds) {
-    key.insert(key.end(), bounds.begin(), bounds.end());
-  }
-  std::vector<int32_t> number(graph.value_count(), kNone);
-  int32_t next = 0;
-  for (const ValueId leaf : subgraph.leaves()) {
-    number[leaf] = next++;
-    key.insert(key.end(), {static_cast<int64_t>(graph.producer(leaf).id),
-                           leaf - graph.node(graph.value(leaf).node).first_result,
-                           graph.value(leaf).is_spilled ? 1 : 0});
-  }
-  for (const NodeId id : subgraph.nodes()) {
+  for (const NodeId id : graph.nodes()) {
     const Node& node = graph.node(id);
-    const Cut cut = subgraph.cut(id);
-    key.insert(key.end(), {static_cast<int64_t>(node.signature->id), cut.dim, cut.rows, cut.inner});
-    const auto operands = graph.operands(id);
-    for (size_t i = 0; i < operands.size(); ++i) {
-      key.push_back(node.signature->operands[i].shape_only ? kNone : number[operands[i]]);
+    add({static_cast<int64_t>(node.signature->id << 2 | static_cast<uint64_t>(node.kind))});
+    if (node.kind != Node::Kind::Call) {
+      const Value& value = graph.value(node.first_result);
+      key.push_back(value.result << 2 | (value.is_spilled ? 2 : 0) | (value.is_data ? 1 : 0));
     }
-    for (size_t r = 0; r < node.signature->results.size(); ++r, ++next) {
-      const auto value = static_cast<ValueId>(node.first_result + r);
-      number[value] = graph.value(value).is_known ? number[value] : next;
-    }
+    std::ranges::copy(graph.operands(id), std::back_inserter(key));
   }
-  for (const ValueId root : roots) {
-    key.push_back(number[root]);
-  }
+  std::ranges::copy(graph.roots, std::back_inserter(key));
+  key.shrink_to_fit();
   return key;
 }
 
 }  // namespace
 
-Plan make_plan(const Subgraph& subgraph, std::span<const ValueId> roots, const Limits& limits) {
-  Limits resident = limits;
-  resident.may_spill = false;
-  resident.spread = {};
-  Plan unsplit = Search(subgraph, roots, resident, false).run();
-  unsplit.unsplit_bytes = unsplit.peak_bytes;
-  const int64_t rows = subgraph.most_rows();
-  const bool may_run_whole = !limits.spread && rows <= limits.micro_batch;
-  if (may_run_whole && unsplit.fits) {
-    return unsplit;
+Plan make_plan(const Graph& graph, const Limits& limits, const passes::Dialect& dialect,
+               Refusal refusal) {
+  dump("record", [&] { return to_string(graph, dialect.lines); });
+  if (should_verify()) {
+    verify(graph);
   }
-  Plan plan = Search(subgraph, roots, limits, true).run();
-  plan.unsplit_bytes = unsplit.peak_bytes;
-  const bool whole_needs_less = may_run_whole && unsplit.least_bytes < plan.least_bytes;
-  return !plan.fits && whole_needs_less ? std::move(unsplit) : std::move(plan);
+  passes::Pieces pieces;
+  Search search(graph, limits, dialect, pieces);
+  std::optional<Plan> plan;
+  if (const uint64_t seed = trial().seed; seed != 0) {
+    std::mt19937_64 random(seed);
+    plan = search.at_random(limits.bytes, random);
+  }
+  if (!plan) {
+    plan = search.cheapest(limits.bytes);
+  }
+  if (!plan && refusal == Refusal::Quick) {
+    return {};
+  }
+  if (!plan) {
+    plan = search.floor();
+  }
+  plan->unsplit_bytes = search.unsplit().peak_bytes;
+  dump("plan", [&] {
+    return "peak " + std::to_string(plan->peak_bytes) + " B of " + std::to_string(limits.bytes) +
+           ", cost " + std::to_string(plan->cost) + "\n" + to_string(*plan, dialect.lines);
+  });
+  return std::move(*plan);
 }
 
-std::shared_ptr<const Plan> cached_plan(const Subgraph& subgraph, std::span<const ValueId> roots,
-                                        const Limits& limits) {
+std::shared_ptr<const Plan> cached_plan(const Graph& graph, const Limits& limits,
+                                        const passes::Dialect& dialect, Refusal refusal) {
   struct Entry {
     Key key;
     std::shared_ptr<const Plan> plan;
@@ -157,15 +93,18 @@ std::shared_ptr<const Plan> cached_plan(const Subgraph& subgraph, std::span<cons
   // Most recently used first. Never destroyed: a front end's signatures may not outlive it at exit.
   static auto& entries = *new std::list<Entry>;
 
-  Key key = key_of(subgraph, roots, limits);
+  Key key = key_of(graph, limits);
   {
     const std::scoped_lock lock(mutex);
     if (const auto found = std::ranges::find(entries, key, &Entry::key); found != entries.end()) {
-      entries.splice(entries.begin(), entries, found);
-      return found->plan;
+      if (found->plan->program || refusal == Refusal::Quick) {
+        entries.splice(entries.begin(), entries, found);
+        return found->plan;
+      }
+      entries.erase(found);
     }
   }
-  auto plan = std::make_shared<const Plan>(make_plan(subgraph, roots, limits));
+  auto plan = std::make_shared<const Plan>(make_plan(graph, limits, dialect, refusal));
   const std::scoped_lock lock(mutex);
   size_t words = 0;
   size_t kept = 0;
@@ -175,6 +114,24 @@ std::shared_ptr<const Plan> cached_plan(const Subgraph& subgraph, std::span<cons
   });
   entries.push_front({std::move(key), plan});
   return plan;
+}
+
+MicroBatches cautious_micro_batches(const Graph& graph, const Limits& limits) {
+  // A backward pass may hold every value of the forward one, and some gradients beside the last.
+  constexpr int64_t kMargin = 4;
+  const passes::Tracker tracker(graph, graph.marks());
+  std::map<int64_t, int64_t> row_bytes;
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    if (const Layout split = tracker.track(id).split(); split && graph.buffer(id) == id) {
+      row_bytes[split.rows] += graph.bytes(id) / split.rows + 1;
+    }
+  }
+  MicroBatches sizes;
+  for (const auto& [rows, bytes] : row_bytes) {
+    sizes[rows] =
+        std::clamp<int64_t>(limits.bytes / kMargin / bytes, 1, std::min(rows, limits.micro_batch));
+  }
+  return sizes;
 }
 
 }  // namespace wholebatch::plan

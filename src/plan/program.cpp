@@ -1,7 +1,10 @@
 #include "plan/program.h"
 
 #include <algorithm>
+#include <numeric>
+#include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 namespace wholebatch::plan {
 namespace {
@@ -12,28 +15,30 @@ int64_t aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * 
 
 class Builder {
  public:
-  Builder(const Subgraph& subgraph, std::span<const ValueId> roots, int device, bool split)
-      : subgraph_(subgraph),
-        graph_(subgraph.graph()),
-        roots_(roots),
-        splits_(split),
+  Builder(const passes::Cuts& cuts, int device, bool shares_totals)
+      : cuts_(cuts),
+        graph_(cuts.graph()),
+        shares_totals_(shares_totals),
         notes_(graph_.value_count()) {
     program_.device = device;
+    program_.ops.reserve(graph_.node_count());
+    program_.slots.reserve(graph_.value_count());
   }
 
   Program build() && {
     count_uses();
     find_totals();
-    for (size_t i = 0; i < subgraph_.leaves().size(); ++i) {
-      add_leaf(static_cast<int32_t>(i));
+    for (const NodeId id : graph_.nodes()) {
+      if (const Node::Kind kind = graph_.node(id).kind; kind != Node::Kind::Stub) {
+        kind == Node::Kind::Leaf ? add_leaf(id) : add_call(id);
+      }
     }
-    for (size_t i = 0; i < subgraph_.nodes().size(); ++i) {
-      add_node(static_cast<int32_t>(i));
-    }
-    for (const ValueId root : roots_) {
+    for (const ValueId root : graph_.roots) {
       program_.roots.push_back(notes_[root].whole);
       program_.slots[program_.slots[notes_[root].whole].buffer].is_root = true;
     }
+    program_.readers = Lists(program_.inputs, static_cast<int32_t>(program_.slots.size()));
+    find_axes();
     return std::move(program_);
   }
 
@@ -41,67 +46,49 @@ class Builder {
   /// What is known about one value of the graph.
   struct Note {
     int32_t uses = 0;
+    SlotId slot = kNone;
+    SlotId whole = kNone;
     bool gathered = false;
     /// It is a combination of partial results, or a linear function of such values.
     bool partial = false;
     /// It is merged into the total of its one consumer, and never exists by itself.
     bool absorbed = false;
-    SlotId slot = kNone;
-    SlotId whole = kNone;
-    /// The terms of a partial value, until its total is made.
-    std::vector<SlotId> terms;
   };
-
-  Cut cut(NodeId id) const { return splits_ ? subgraph_.cut(id) : Cut{}; }
-  Layout split(ValueId id) const { return splits_ ? subgraph_.split(id) : Layout{}; }
-
-  bool takes_piece(NodeId id, size_t operand) const {
-    const Layout layout = split(graph_.operands(id)[operand]);
-    return layout && layout == graph_.node(id).signature->rule.operand_layout(operand, cut(id));
-  }
 
   void count_uses() {
     const auto use = [&](ValueId id, bool as_piece) {
       ++notes_[id].uses;
-      notes_[id].gathered |= !as_piece && split(id);
+      notes_[id].gathered |= !as_piece && cuts_.split(id);
     };
-    for (const NodeId id : subgraph_.nodes()) {
-      const auto operands = graph_.operands(id);
-      for (size_t i = 0; i < operands.size(); ++i) {
-        if (!graph_.node(id).signature->operands[i].shape_only) {
-          use(operands[i], takes_piece(id, i));
-        }
-      }
+    for (const NodeId id : graph_.nodes()) {
+      graph_.for_inputs(id, [&](size_t i, ValueId value) { use(value, cuts_.takes_piece(id, i)); });
     }
-    for (const ValueId root : roots_) {
-      use(root, false);
-    }
+    std::ranges::for_each(graph_.roots, [&](ValueId root) { use(root, false); });
   }
 
   bool is_sum(ValueId id) const {
-    const Node& node = graph_.node(graph_.value(id).node);
-    return !cut(graph_.value(id).node) ||
-           node.signature->rule.combiners[id - node.first_result] == Combiner::Sum;
+    const Value& value = graph_.value(id);
+    return !cuts_.cut(value.node) ||
+           graph_.producer(id).rule.combiners[value.result] == Combiner::Sum;
   }
 
   bool is_whole_addition(ValueId id) const {
-    const Signature& producer = graph_.producer(id);
-    return producer.linear && producer.operands.size() > 1 && is_computed(id) && !split(id);
+    return graph_.producer(id).linear && graph_.operands(graph_.value(id).node).size() > 1 &&
+           !cuts_.split(id);
   }
 
   // See Note [Totals].
   void find_totals() {
-    for (const NodeId id : subgraph_.nodes()) {
+    for (const NodeId id : graph_.nodes()) {
       const Node& node = graph_.node(id);
-      if (cut(id)) {
-        for (size_t r = 0; r < node.signature->results.size(); ++r) {
-          const auto value = static_cast<ValueId>(node.first_result + r);
-          notes_[value].partial = is_computed(value) && !split(value);
+      if (cuts_.cut(id)) {
+        for (const ValueId value : graph_.results(id)) {
+          notes_[value].partial = notes_[value].uses > 0 && !cuts_.split(value);
         }
       } else if (node.signature->linear) {
         for (const ValueId operand : graph_.operands(id)) {
           Note& note = notes_[operand];
-          note.partial |= splits_ && note.uses == 1 && is_whole_addition(operand) &&
+          note.partial |= shares_totals_ && note.uses == 1 && is_whole_addition(operand) &&
                           is_whole_addition(node.first_result);
           note.absorbed = note.partial && note.uses == 1 && is_sum(operand);
           notes_[node.first_result].partial |= note.absorbed;
@@ -110,121 +97,131 @@ class Builder {
     }
   }
 
-  bool is_computed(ValueId id) const { return subgraph_.needs(id) && !graph_.value(id).is_known; }
+  void keep_alive(const Signature& signature) {
+    if (kept_.insert(&signature).second) {
+      program_.signatures.push_back(signature.shared_from_this());
+    }
+  }
 
-  OpId add_op(Op op) {
+  void add_op(Op op, std::span<const SlotId> operands, bool is_batch = false) {
     const auto id = static_cast<OpId>(program_.ops.size());
-    if (op.kind != Op::Kind::View) {
-      for (const SlotId operand : op.operands) {
-        if (operand == kNone) {
-          continue;
-        }
-        const SlotId buffer = program_.slots[operand].buffer;
-        auto& readers = program_.slots[buffer].readers;
-        if (readers.empty() || readers.back() != id) {
-          readers.push_back(id);
-          op.inputs.push_back(buffer);
-        }
+    op.first_result = static_cast<SlotId>(program_.slots.size());
+    program_.ops.push_back(op);
+    is_batch_.push_back(is_batch);
+    program_.operands.open();
+    program_.inputs.open();
+    last_reader_.resize(program_.slots.size(), kNone);
+    reads_data_ = false;
+    for (const SlotId operand : operands) {
+      program_.operands.append(operand);
+      if (operand == kNone) {
+        continue;
+      }
+      const SlotId buffer = program_.slots[operand].buffer;
+      reads_data_ |= program_.slots[buffer].is_data;
+      if (op.kind != Op::Kind::View && std::exchange(last_reader_[buffer], id) != id) {
+        program_.inputs.append(buffer);
       }
     }
-    op.first_result = static_cast<SlotId>(program_.slots.size());
-    program_.ops.push_back(std::move(op));
-    return id;
   }
 
   /// Gives the newest op one more result, of this value's type.
   SlotId add_slot(ValueId like, Layout layout = {}) {
-    const Node& node = graph_.node(graph_.value(like).node);
-    if (kept_.insert(node.signature).second) {
-      program_.signatures.push_back(node.signature->shared_from_this());
-    }
-    Slot slot;
-    slot.op = static_cast<OpId>(program_.ops.size() - 1);
-    slot.signature = node.signature;
-    slot.result = like - node.first_result;
-    slot.split = layout;
-    slot.buffer = static_cast<SlotId>(program_.slots.size());
+    keep_alive(graph_.producer(like));
+    Slot slot{.signature = &graph_.producer(like),
+              .split = layout,
+              .result = graph_.value(like).result,
+              .op = static_cast<OpId>(program_.ops.size() - 1),
+              .buffer = static_cast<SlotId>(program_.slots.size()),
+              .is_data = reads_data_ || layout,
+              .can_store = layout ? cuts_.can_store(like) : !graph_.type(like).opaque};
     if (slot.type().device == program_.device) {
-      slot.bytes = aligned(slot.type().geometry.bytes());
+      slot.bytes = aligned(graph_.bytes(like));
     }
     ++program_.ops.back().result_count;
-    program_.slots.push_back(std::move(slot));
-    return program_.slots.back().buffer;
+    program_.slots.push_back(slot);
+    return slot.buffer;
   }
 
-  void add_leaf(int32_t index) {
-    const ValueId value = subgraph_.leaves()[index];
-    add_op({.kind = Op::Kind::Leaf, .source = index});
+  void add_leaf(NodeId id) {
+    const ValueId value = graph_.node(id).first_result;
+    add_op({.sources = graph_.node(id).sources, .kind = Op::Kind::Leaf}, {});
     notes_[value].slot = notes_[value].whole = add_slot(value);
     Slot& slot = program_.slots.back();
     slot.is_spilled = graph_.value(value).is_spilled;
+    slot.is_data = graph_.value(value).is_data;
     slot.bytes = slot.is_spilled ? slot.bytes : 0;
   }
 
-  void add_node(int32_t index) {
-    const NodeId id = subgraph_.nodes()[index];
+  void add_call(NodeId id) {
     const Node& node = graph_.node(id);
     const Signature& signature = *node.signature;
-    if (!cut(id) && signature.linear && notes_[node.first_result].partial) {
+    if (!cuts_.cut(id) && signature.linear && notes_[node.first_result].partial) {
       merge_terms(id);
       return;
     }
-    const bool view = signature.kind == Signature::Kind::View;
-    Op op{view ? Op::Kind::View : Op::Kind::Compute, index, &signature, cut(id)};
-    const auto operands = graph_.operands(id);
-    for (size_t i = 0; i < operands.size(); ++i) {
-      const Note& note = notes_[operands[i]];
-      const SlotId slot = takes_piece(id, i) ? note.slot : note.whole;
-      op.operands.push_back(signature.operands[i].shape_only ? kNone : slot);
+    operands_.assign(signature.operands.size(), kNone);
+    graph_.for_inputs(id, [&](size_t i, ValueId value) {
+      operands_[i] = cuts_.takes_piece(id, i) ? notes_[value].slot : notes_[value].whole;
+    });
+    Op op{.signature = &signature, .cut = cuts_.cut(id), .sources = node.sources};
+    if (signature.kind != Signature::Kind::Compute) {
+      op.kind = node.is_view() ? Op::Kind::View : Op::Kind::Output;
     }
-    add_op(std::move(op));
-    if (signature.results.empty()) {
-      program_.signatures.push_back(signature.shared_from_this());
-    }
-    const auto count = static_cast<int32_t>(signature.results.size());
-    const SlotId first = program_.ops.back().first_result;
-    for (int32_t r = 0; r < count; ++r) {
-      add_slot(node.first_result + r, signature.rule.result_layout(r, cut(id)));
-    }
-    if (view) {
-      program_.slots.back().bytes = 0;
-      program_.slots.back().buffer = program_.slots[program_.ops.back().operands[0]].buffer;
-    }
-    for (int32_t r = 0; r < count; ++r) {
-      if (is_computed(node.first_result + r)) {
-        define(node.first_result + r, first + r);
+    keep_alive(signature);
+    for (size_t i = 0; op.cut && i < operands_.size(); ++i) {
+      if (const ValueId value = graph_.operands(id)[i]; operands_[i] == kNone) {
+        keep_alive(graph_.producer(value));
+        program_.stubs[{program_.ops.size(), i}] = {&graph_.producer(value),
+                                                    graph_.value(value).result};
       }
     }
+    add_op(op, operands_, cuts_.is_batch(id));
+    for (const ValueId value : graph_.results(id)) {
+      notes_[value].slot = notes_[value].whole = add_slot(value, cuts_.split(value));
+      program_.ops.back().is_barrier |= op.cut && notes_[value].partial;
+    }
+    if (node.is_view()) {
+      program_.slots.back().bytes = 0;
+      program_.slots.back().buffer = program_.slots[operands_[0]].buffer;
+    }
+    std::ranges::for_each(graph_.results(id), [&](ValueId value) { make_whole(value); });
   }
 
-  void define(ValueId value, SlotId slot) {
+  void make_whole(ValueId value) {
     Note& note = notes_[value];
-    note.slot = note.whole = slot;
     if (note.partial) {
-      note.terms = {slot};
+      terms_[value] = {note.slot};
       finish_total(value);
     } else if (note.gathered) {
-      add_op({.kind = Op::Kind::Gather, .cut = split(value), .operands = {slot}});
+      add_op({.cut = cuts_.split(value),
+              .sources = sources_of(value),
+              .kind = Op::Kind::Gather,
+              .is_barrier = true},
+             {{note.slot}});
       note.whole = add_slot(value);
     }
   }
 
+  Sources sources_of(ValueId value) const { return graph_.node(graph_.value(value).node).sources; }
+
   void merge_terms(NodeId id) {
     const ValueId result = graph_.node(id).first_result;
-    std::vector<SlotId>& terms = notes_[result].terms;
+    std::vector<SlotId> terms;
     for (const ValueId operand : graph_.operands(id)) {
-      Note& note = notes_[operand];
-      if (note.absorbed) {
-        if (note.terms.size() > terms.size()) {
-          terms.swap(note.terms);
+      if (notes_[operand].absorbed) {
+        std::vector<SlotId> more = std::move(terms_.extract(operand).mapped());
+        if (more.size() > terms.size()) {
+          terms.swap(more);
         }
-        terms.insert(terms.end(), note.terms.begin(), note.terms.end());
+        terms.insert(terms.end(), more.begin(), more.end());
       } else {
-        add_op({.kind = Op::Kind::Term, .operands = {note.whole}});
+        add_op({.sources = sources_of(result), .kind = Op::Kind::Term}, {{notes_[operand].whole}});
         terms.push_back(add_slot(result));
         program_.slots.back().bytes = 0;
       }
     }
+    terms_[result] = std::move(terms);
     finish_total(result);
   }
 
@@ -233,47 +230,85 @@ class Builder {
     if (note.absorbed) {
       return;
     }
-    add_op({.kind = Op::Kind::Total, .operands = note.terms});
+    const std::vector<SlotId> terms = std::move(terms_.extract(value).mapped());
+    add_op({.sources = program_.producer(terms[0]).sources, .kind = Op::Kind::Total}, terms);
     note.slot = note.whole = add_slot(value);
-    Slot& total = program_.slots.back();
-    const Signature::Result& type = total.type();
-    const bool widens = type.sum_itemsize > 0 && total.bytes > 0;
-    total.accumulator_bytes =
-        widens ? aligned(type.geometry.numel() * type.sum_itemsize) : total.bytes;
-    for (const SlotId term : note.terms) {
+    for (const SlotId term : terms) {
       program_.slots[term].total = note.slot;
     }
   }
 
-  const Subgraph& subgraph_;
+  void find_axes() {
+    std::vector<OpId> parents(program_.ops.size());
+    std::iota(parents.begin(), parents.end(), 0);
+    const auto first_of = [&](OpId id) {
+      while (parents[id] != id) {
+        id = parents[id] = parents[parents[id]];
+      }
+      return id;
+    };
+    for (const OpId id : program_.op_ids()) {
+      for (const SlotId operand : program_.operands[id]) {
+        if (operand != kNone && program_.slots[operand].split) {
+          const auto [first, other] =
+              std::minmax({first_of(id), first_of(program_.slots[operand].op)});
+          parents[other] = first;
+        }
+      }
+    }
+    for (const OpId id : program_.op_ids()) {
+      Op& op = program_.ops[id];
+      if (!op.cut) {
+        continue;
+      }
+      if (first_of(id) == id) {
+        op.axis = static_cast<AxisId>(program_.axes.size());
+        program_.axes.emplace_back();
+      }
+      op.axis = program_.ops[first_of(id)].axis;
+      Axis& axis = program_.axes[op.axis];
+      axis.is_batch |= is_batch_[id];
+      axis.slides |= op.signature != nullptr && op.signature->rule.slides(op.cut);
+      if (axis.example == kNone && program_.slots[op.first_result].split) {
+        axis.example = op.first_result;
+      }
+    }
+  }
+
+  const passes::Cuts& cuts_;
   const Graph& graph_;
-  std::span<const ValueId> roots_;
-  bool splits_;
+  bool shares_totals_;
   std::vector<Note> notes_;
+  /// The terms of each partial value, until its total is made.
+  std::unordered_map<ValueId, std::vector<SlotId>> terms_;
   std::unordered_set<const Signature*> kept_;
+  std::vector<OpId> last_reader_;
+  std::vector<bool> is_batch_;
+  std::vector<SlotId> operands_;
+  bool reads_data_ = false;
   Program program_;
 };
 
 }  // namespace
 
-bool Program::is_barrier(OpId id) const {
-  return ops[id].kind == Op::Kind::Gather ||
-         (ops[id].cut &&
-          std::ranges::any_of(results(id), [](const Slot& slot) { return slot.total != kNone; }));
-}
-
-Program make_program(const Subgraph& subgraph, std::span<const ValueId> roots, int device,
-                     bool split) {
-  Program program = Builder(subgraph, roots, device, split).build();
-  const Graph& graph = subgraph.graph();
-  for (const NodeId id : subgraph.nodes()) {
-    const Node& node = graph.node(id);
-    for (int32_t result = 0; result < std::ssize(node.signature->results); ++result) {
-      const ValueId value = node.first_result + result;
-      program.has_ties |= node.signature->results[result].has_ties && subgraph.needs(value) &&
-                          graph.has_ties(value);
+Lists::Lists(const Lists& lists, int32_t count) : starts_(count + 1), items_(lists.items_.size()) {
+  std::ranges::for_each(lists.items_, [&](int32_t key) { ++starts_[key]; });
+  std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+  for (int32_t index = lists.size(); index-- > 0;) {
+    for (const int32_t key : lists[index]) {
+      items_[--starts_[key]] = index;
     }
   }
+}
+
+int64_t Slot::accumulator_bytes() const {
+  const int64_t itemsize = type().sum_itemsize;
+  return itemsize > 0 && bytes > 0 ? aligned(type().geometry.numel() * itemsize) : bytes;
+}
+
+Program make_program(const passes::CutGraph& graph, int device, bool shares_totals) {
+  Program program = Builder(graph.cuts, device, shares_totals).build();
+  program.must_cut_alike = graph.must_cut_alike;
   return program;
 }
 

@@ -1,18 +1,46 @@
 #pragma once
 
-// A program is a subgraph in the form that is planned and run. It has its own numbering, so equal
-// steps give equal programs, and every passage from split to whole is an op of its own.
+// A program is a graph with its cuts, in the form that is planned and run. Every passage from split
+// to whole is an op of its own.
 
+#include <map>
 #include <memory>
+#include <ranges>
 #include <span>
 #include <vector>
 
-#include "plan/propagate.h"
+#include "passes/pipeline.h"
 
 namespace wholebatch::plan {
 
+using namespace ir;  // NOLINT(google-build-using-namespace)
+
 using OpId = int32_t;
 using SlotId = int32_t;
+using AxisId = int32_t;
+
+/// Lists that lie end to end, so that a long program takes few allocations.
+class Lists {
+ public:
+  Lists() = default;
+  /// For each of `count` keys, the indices of the lists in `lists` that hold it, in order.
+  Lists(const Lists& lists, int32_t count);
+
+  void open() { starts_.push_back(starts_.back()); }
+  /// To the newest list.
+  void append(int32_t item) {
+    items_.push_back(item);
+    ++starts_.back();
+  }
+  int32_t size() const { return static_cast<int32_t>(starts_.size()) - 1; }
+  std::span<const int32_t> operator[](size_t index) const {
+    return std::span(items_).subspan(starts_[index], starts_[index + 1] - starts_[index]);
+  }
+
+ private:
+  std::vector<int32_t> starts_{0};
+  std::vector<int32_t> items_;
+};
 
 // Note [Totals]
 // A weight that is used T times gets T partial gradients, which autograd then adds up. Summing
@@ -23,71 +51,96 @@ using SlotId = int32_t;
 // turn.
 struct Op {
   enum class Kind : uint8_t {
-    Leaf,     ///< A known value. `source` indexes the subgraph's leaves.
-    Compute,  ///< `source` indexes the subgraph's nodes.
-    View,     ///< Never scheduled: it is made wherever it is used.
-    Gather,   ///< Joins the micro-batches of its operand into a whole.
-    Term,     ///< Adds its whole operand into a total. See Note [Totals].
+    Leaf,
+    Compute,
+    View,    ///< Never scheduled: it is made wherever it is used.
+    Gather,  ///< Joins the micro-batches of its operand into a whole.
+    Term,    ///< Adds its whole operand into a total. See Note [Totals].
     Total,
+    Output,  ///< See Signature::Kind::Output.
   };
 
-  Kind kind = Kind::Compute;
-  int32_t source = kNone;
+  /// Null for a Leaf, a Gather, a Term and a Total.
   const Signature* signature = nullptr;
   /// Set for the ops that run in sweeps. Of a Gather's cut, only `rows` has a meaning.
   Cut cut;
-  /// One for each operand of the signature, or kNone where only the shape is read.
-  std::vector<SlotId> operands;
-  /// The distinct buffers behind the operands: what the op depends on.
-  std::vector<SlotId> inputs;
+  Sources sources = kNoSources;
+  AxisId axis = kNone;
   SlotId first_result = 0;
   int32_t result_count = 0;
+  Kind kind = Kind::Compute;
+  /// It runs in a sweep and leaves a whole result that something needs.
+  bool is_barrier = false;
 };
 
 /// A value of the program.
 struct Slot {
-  OpId op = kNone;
   /// Its type is `signature->results[result]`.
   const Signature* signature = nullptr;
-  int32_t result = 0;
   /// Its size on the computing device, for all its rows. Zero for views and resident leaves.
   int64_t bytes = 0;
   Layout split;
-  /// The rows of a split slot that other processes have. See Note [Spread].
-  int32_t absent_rows = 0;
+  int32_t result = 0;
+  OpId op = kNone;
   /// The slot whose memory it shows: the base of a view, or else itself.
   SlotId buffer = kNone;
   /// For a partial result or a Term, the total that it is combined into.
   SlotId total = kNone;
-  /// For a total, the size of its accumulator.
-  int64_t accumulator_bytes = 0;
   bool is_root = false;
   bool is_spilled = false;
-  /// The ops that have it among their inputs, in order.
-  std::vector<OpId> readers;
+  /// It comes from the batch, unlike a weight or a copy of one.
+  bool is_data = false;
+  /// A later sweep may read it from store.
+  bool can_store = true;
 
   const Signature::Result& type() const { return signature->results[result]; }
-  /// Where the batch lies in a tensor of this process's rows.
-  Layout own_layout() const { return {split.dim, split.rows - absent_rows, split.inner}; }
+  /// For a total, the size of its accumulator.
+  int64_t accumulator_bytes() const;
+};
+
+/// The ops that are joined by split values. They are cut into the same rows, and only they can
+/// share a sweep.
+struct Axis {
+  /// Its first split value, by which reports name it.
+  SlotId example = kNone;
+  bool is_batch = false;
+  /// See Note [Halos].
+  bool slides = false;
+};
+
+/// An operand of which only the shape is read. Its type is `signature->results[result]`.
+struct Stub {
+  const Signature* signature = nullptr;
+  int32_t result = 0;
 };
 
 struct Program {
   std::vector<Op> ops;  ///< In an order that respects dependencies.
   std::vector<Slot> slots;
   std::vector<SlotId> roots;
-  int device = 0;         ///< The device whose memory is budgeted.
-  bool has_ties = false;  ///< See Note [Ties].
+  std::vector<Axis> axes;
+  /// For each op: one slot for each operand of the signature, or kNone where only the shape is
+  /// read.
+  Lists operands;
+  /// For each op but views: the distinct buffers behind its operands, on which it depends.
+  Lists inputs;
+  /// For each slot: the ops that have it among their inputs.
+  Lists readers;
+  /// By an op and the index of the operand.
+  std::map<std::pair<OpId, size_t>, Stub> stubs;
+  int device = 0;               ///< The device whose memory is budgeted.
+  bool must_cut_alike = false;  ///< See Note [Ties].
   std::vector<std::shared_ptr<const Signature>> signatures;
 
+  auto op_ids() const { return std::views::iota(0, static_cast<OpId>(ops.size())); }
+  auto slot_ids() const { return std::views::iota(0, static_cast<SlotId>(slots.size())); }
   auto results(OpId id) const {
-    return std::span(slots).subspan(ops[id].first_result, ops[id].result_count);
+    return std::views::iota(ops[id].first_result, ops[id].first_result + ops[id].result_count);
   }
-  /// Whether the op runs in a sweep and leaves a whole result that something needs.
-  bool is_barrier(OpId id) const;
+  const Op& producer(SlotId id) const { return ops[slots[id].op]; }
 };
 
-/// With `split` false, every op runs on the whole batch.
-Program make_program(const Subgraph& subgraph, std::span<const ValueId> roots, int device,
-                     bool split);
+/// Without `shares_totals`, whole values are added up in the order in which the step adds them.
+Program make_program(const passes::CutGraph& graph, int device, bool shares_totals = true);
 
 }  // namespace wholebatch::plan

@@ -1,11 +1,12 @@
 #pragma once
 
-// Keep, recompute or spill: what happens to a split value that a later sweep needs.
+// Keep, recompute or spill: what happens to a value while it waits for its next reader.
 
+#include <numeric>
 #include <optional>
 #include <vector>
 
-#include "plan/schedule.h"
+#include "plan/problem.h"
 
 namespace wholebatch::plan {
 
@@ -16,37 +17,95 @@ struct Stored {
   int32_t last = 0;
   bool spilled = false;
 
-  bool operator==(const Stored&) const = default;
+  auto operator<=>(const Stored&) const = default;
 };
 
-/// What is not listed is recomputed.
-using Retention = std::vector<Stored>;
+/// A whole slot that leaves memory after a stage, until it is read again.
+struct Spilled {
+  int32_t after = 0;
+  SlotId slot = kNone;
+
+  auto operator<=>(const Spilled&) const = default;
+};
+
+/// Any retention gives the right result: a split value that is not stored is recomputed, and a
+/// whole value lives from the stage that makes it to the last that reads it before it is made
+/// again.
+struct Retention {
+  /// The schedule's stages, with whole ops that run again in between.
+  std::vector<Stage> stages;
+  std::vector<Stored> stored;    ///< Sorted.
+  std::vector<Spilled> spilled;  ///< Sorted.
+
+  bool operator==(const Retention&) const = default;
+};
+
+/// What may be done to save memory, besides recomputing split values.
+struct Moves {
+  bool spills = false;
+  /// Whole values are dropped and made again, as in activation checkpointing.
+  bool remakes = false;
+};
 
 class Retainer {
  public:
-  Retainer(const Program& program, const Schedule& schedule, const std::vector<OpCost>& costs);
+  /// `micro_batch` is the most rows of the batch that a sweep takes at once.
+  Retainer(const Problem& problem, Moves moves, int64_t micro_batch);
 
-  /// Whether any sweep needs a value of an earlier one.
-  bool has_choices() const { return has_choices_; }
+  /// The most bytes that wait at once whatever is chosen, and if all that is of use is kept.
+  int64_t least_capacity() const { return least_capacity_; }
+  int64_t most_capacity() const { return most_capacity_; }
+  /// The smallest value about which there is a choice. Zero if there is none.
+  int64_t smallest_bytes() const { return smallest_bytes_; }
 
-  /// Chooses what to store so that no more than `capacity` bytes are in memory at once. Gives up,
-  /// with nothing, as soon as the sweeps' work alone exceeds `cost_limit`.
-  std::optional<Retention> choose(int64_t capacity, bool may_spill, double cost_limit) const;
+  /// The cost of running each op once.
+  double least_cost() const { return std::reduce(run_costs_.begin(), run_costs_.end()); }
 
-  /// The most bytes that a retention has in memory at once.
-  int64_t peak_bytes(const Retention& retention) const;
+  struct Choice {
+    Retention retention;
+    /// A lower bound on the cost of a plan with it.
+    double cost = 0;
+    /// How many ops run, counting each sweep's once.
+    int64_t length = 0;
+    int64_t peak_bytes = 0;
+  };
+
+  /// Chooses so that no more than `capacity` bytes wait in memory at once, if that can be done.
+  /// Gives up as soon as the cost exceeds `cost_limit`.
+  std::optional<Choice> choose(int64_t capacity, double cost_limit) const;
 
  private:
   class Search;
 
+  /// What can be done with a slot.
+  enum class Freedom : uint8_t {
+    None,       ///< It stays in memory while it is needed.
+    Spill,      ///< It can wait on disk, but cannot be made again.
+    Recompute,  ///< Or be spilled, if that is allowed.
+  };
+
+  void find_reads();
+  Freedom freedom_of(SlotId id) const;
+  void find_last_needs();
+  void add_up_the_rest();
+
+  const Problem& problem_;
   const Program& program_;
-  const Schedule& schedule_;
-  const std::vector<OpCost>& costs_;
-  /// For each op, the first sweep that runs it.
-  std::vector<int32_t> first_sweep_;
-  /// For each slot, the later sweeps that read it even if nothing is ever recomputed, in order.
-  std::vector<std::vector<int32_t>> reads_;
-  bool has_choices_ = false;
+  Moves moves_;
+  /// For each op, the least that running it costs, and the first stage that does.
+  std::vector<double> run_costs_;
+  std::vector<int32_t> first_stage_;
+  /// For each slot, the later stages that read it even if nothing is ever recomputed.
+  Lists reads_;
+  std::vector<Freedom> freedom_;
+  /// For each slot, the last stage that reads it or anything that can be recomputed from it.
+  std::vector<int32_t> last_need_;
+  /// For each stage, the bytes about which there is no choice, and the time at which it starts.
+  std::vector<int64_t> rest_;
+  std::vector<double> clock_;
+  int64_t least_capacity_ = 0;
+  int64_t most_capacity_ = 0;
+  int64_t smallest_bytes_ = 0;
 };
 
 }  // namespace wholebatch::plan

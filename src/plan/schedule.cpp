@@ -14,7 +14,7 @@ class Scheduler {
         accumulating_(program.slots.size()),
         unread_(program.slots.size()) {
     for (SlotId id = 0; id < std::ssize(program.slots); ++id) {
-      unread_[id] = program.slots[id].readers.size();
+      unread_[id] = static_cast<int32_t>(program.readers[id].size());
       exists_[id] = program.ops[program.slots[id].op].kind == Op::Kind::Leaf;
     }
     for (OpId id = 0; id < std::ssize(program.ops); ++id) {
@@ -50,7 +50,7 @@ class Scheduler {
     while (!stack.empty()) {
       const OpId id = stack.back();
       stack.pop_back();
-      for (const SlotId input : program_.ops[id].inputs) {
+      for (const SlotId input : program_.inputs[id]) {
         const OpId producer = program_.slots[input].op;
         if (!program_.ops[producer].cut && !done_[producer] && !queued_[producer]) {
           queued_[producer] = true;
@@ -72,33 +72,31 @@ class Scheduler {
   }
 
   void finish(OpId id, bool with_whole_results) {
-    const Op& op = program_.ops[id];
     if (!done_[id]) {
       done_[id] = true;
-      for (const SlotId input : op.inputs) {
+      for (const SlotId input : program_.inputs[id]) {
         if (--unread_[input] == 1) {
           reconsider_readers(input);
         }
       }
     }
-    for (SlotId slot = op.first_result; const Slot& result : program_.results(id)) {
-      if (result.split || with_whole_results) {
+    for (const SlotId slot : program_.results(id)) {
+      if (const Slot& result = program_.slots[slot]; result.split || with_whole_results) {
         exists_[slot] = true;
         reconsider_readers(slot);
         if (result.total != kNone && !accumulating_[result.total]) {
           accumulating_[result.total] = true;
-          for (const SlotId term : program_.ops[program_.slots[result.total].op].inputs) {
+          for (const SlotId term : program_.inputs[program_.slots[result.total].op]) {
             candidates_.push_back(program_.slots[term].op);
           }
         }
       }
-      ++slot;
     }
   }
 
   void reconsider_readers(SlotId id) {
     if (!program_.slots[id].split) {
-      const auto& readers = program_.slots[id].readers;
+      const auto readers = program_.readers[id];
       candidates_.insert(candidates_.end(), readers.rbegin(), readers.rend());
     }
   }
@@ -117,17 +115,19 @@ class Scheduler {
   bool frees_memory(OpId id) const {
     const Op& op = program_.ops[id];
     int64_t freed = 0;
-    for (const SlotId input : op.inputs) {
+    for (const SlotId input : program_.inputs[id]) {
       if (!exists_[input]) {
         return false;
       }
       const Slot& slot = program_.slots[input];
-      freed += unread_[input] == 1 && !slot.is_root ? slot.bytes : 0;
+      // Which leaves wait on disk depends on the budget, so the order must not see their bytes.
+      freed += unread_[input] == 1 && !slot.is_root && !slot.is_spilled ? slot.bytes : 0;
     }
     int64_t taken = 0;
-    for (const Slot& result : program_.results(id)) {
+    for (const SlotId slot : program_.results(id)) {
+      const Slot& result = program_.slots[slot];
       const bool opens_total = result.total != kNone && !accumulating_[result.total];
-      taken += opens_total ? program_.slots[result.total].accumulator_bytes : result.bytes;
+      taken += opens_total ? program_.slots[result.total].accumulator_bytes() : result.bytes;
     }
     return op.kind == Op::Kind::Total || taken <= freed;
   }
@@ -138,7 +138,7 @@ class Scheduler {
   std::vector<bool> exists_;
   std::vector<bool> accumulating_;
   /// For each slot, how many of its readers have not run yet.
-  std::vector<size_t> unread_;
+  std::vector<int32_t> unread_;
   std::vector<OpId> candidates_;
   Schedule schedule_;
 };

@@ -7,24 +7,23 @@
 #include <vector>
 
 #include "plan/cost.h"
-#include "plan/spread.h"
 
 namespace wholebatch::plan {
 
-/// The barriers of one sweep, in program order. They are connected through split values.
+/// The barriers of one sweep, in program order. They lie on one axis.
 using Group = std::vector<OpId>;
 
-struct Schedule {
-  /// A whole op, or else a sweep.
-  struct Stage {
-    OpId op = kNone;
-    int32_t sweep = kNone;
-  };
+/// A whole op, or else a sweep.
+struct Stage {
+  OpId op = kNone;
+  int32_t sweep = kNone;
 
+  bool operator==(const Stage&) const = default;
+};
+
+struct Schedule {
   std::vector<Group> sweeps;  ///< In the order in which they run.
   std::vector<Stage> stages;
-  /// For each sweep, if the batch is spread over processes.
-  std::vector<Round> rounds;
 };
 
 /// Puts each barrier into a sweep that computes its operands anyway, where there is one.
@@ -46,7 +45,7 @@ class ConeFinder {
     cone_.clear();
     std::ranges::for_each(targets, [&](OpId id) { add(id); });
     for (size_t next = 0; next < cone_.size();) {  // It grows on the way.
-      for (const SlotId input : program_->ops[cone_[next++]].inputs) {
+      for (const SlotId input : program_->inputs[cone_[next++]]) {
         if (program_->slots[input].split && !available(input)) {
           add(program_->slots[input].op);
         }

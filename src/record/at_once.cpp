@@ -1,7 +1,7 @@
 // The exact fallback: a call that cannot be recorded gets real operands and runs where it stands.
 
 #include "aten/internals.h"
-#include "plan/propagate.h"
+#include "passes/track.h"
 #include "record/recorder.h"
 
 namespace wholebatch::record {
@@ -40,7 +40,7 @@ int64_t heap_bytes(const rules::Call& call, const OperatorInfo& info) {
 }  // namespace
 
 ir::Layout Recorder::Lineage::batch_in(const at::Tensor& result, bool is_dynamic) const {
-  const ir::Layout guess = plan::guess_batch(sizes, batch, result.sizes().vec());
+  const ir::Layout guess = passes::guess_layout(sizes, batch, result.sizes().vec());
   if (batch && !guess && is_dynamic && result.dim() > 0 && result.size(0) > 1 &&
       result.size(0) <= INT32_MAX) {
     return {0, static_cast<int32_t>(result.size(0)), 1};  // The rows that a mask selected.
@@ -55,7 +55,7 @@ Recorder::Lineage Recorder::lineage_of(const Pending& pending) {
       const ValueId value = storages_.read(operand);
       lineage.descends |= trace_.descent(value) != Descent::None;
       if (!lineage.batch) {
-        lineage.batch = trace_.graph().value(value).batch[0];
+        lineage.batch = trace_.batch(value);
         lineage.sizes = operand.sizes().vec();
       }
     }
@@ -169,7 +169,7 @@ void Recorder::settle(Tracked& tracked, const std::string& cause) {
     if (tracked.birth != Tracked::Birth::Before && trace_.descent(segment.value) != Descent::None) {
       ir::Geometry geometry = trace_.graph().type(segment.value).geometry;
       geometry.offset = segment.span.begin / geometry.itemsize;
-      tracked.marks.add(geometry, trace_.graph().value(segment.value).batch[0]);
+      tracked.marks.add(geometry, trace_.batch(segment.value));
     }
   }
   storages_.install(tracked, std::move(data));

@@ -13,24 +13,25 @@ namespace wholebatch::record {
 namespace {
 
 using at::Tensor;
+using ir::Graph;
+using ir::ValueId;
+using passes::Fusion;
 
 /// The node that made a value.
 struct Maker {
-  Maker(const Trace& trace, ValueId id)
-      : kernel(as_kernel(trace.graph().producer(id))),
-        operands(trace.graph().operands(trace.graph().value(id).node)),
-        scalars(trace.scalars(trace.graph().value(id).node)),
-        is_pending(!trace.graph().value(id).is_known) {}
+  Maker(const Graph& graph, ValueId id)
+      : node(graph.node(graph.value(id).node)),
+        kernel(as_kernel(*node.signature)),
+        operands(graph.operands(graph.value(id).node)) {}
 
-  /// A value that exists is cheaper than its making, and what it was made from may be gone.
   bool is(std::string_view name) const {
-    return is_pending && kernel.call.op && kernel.call.op->operator_name().name == name;
+    return node.kind == ir::Node::Kind::Call && kernel.call.op &&
+           kernel.call.op->operator_name().name == name;
   }
 
+  const ir::Node& node;
   const Kernel& kernel;
   std::span<const ValueId> operands;
-  std::span<const c10::IValue> scalars;
-  bool is_pending;
 };
 
 /// Whether the kernel has two operands, and both are arranged as its result is.
@@ -55,15 +56,16 @@ void model_on(const Kernel& model, Kernel& fused) {
 }
 
 /// x * (bernoulli / divisor), which is how dropout arrives in both directions.
-std::optional<ValueId> fuse_dropout(Trace& trace, const Kernel& multiply, ValueId input,
-                                    ValueId mask) {
+std::optional<Fusion> fuse_dropout(const Graph& graph, const Kernel& multiply, ValueId input,
+                                   ValueId mask) {
   enum Argument : uint8_t { Input, Mask, Key, Divisor, Keep, Window };
-  const Maker divide(trace, mask);
-  if (!divide.is("aten::div_") || divide.operands.size() != 1 || divide.scalars.size() != 1 ||
-      divide.kernel.call.arguments.size() != 2 || !joins_equals(multiply)) {
+  const Maker divide(graph, mask);
+  if (!divide.is("aten::div_") || divide.operands.size() != 1 ||
+      divide.kernel.call.scalar_arguments.size() != 1 || divide.kernel.call.arguments.size() != 2 ||
+      !joins_equals(multiply)) {
     return std::nullopt;
   }
-  const Maker draw(trace, divide.operands[0]);
+  const Maker draw(graph, divide.operands[0]);
   if (!draw.is("wholebatch::draw_")) {
     return std::nullopt;
   }
@@ -86,7 +88,7 @@ std::optional<ValueId> fuse_dropout(Trace& trace, const Kernel& multiply, ValueI
                 arguments[Window].toDimVector());
     };
   });
-  return trace.add(*kernel, {{input, mask}}, {{draw.scalars[0], divide.scalars[0]}});
+  return Fusion{kernel, {input, mask}, {draw.node.sources[0], divide.node.sources[0]}};
 }
 
 /// Takes the arguments of `nll_loss_backward`, whose "self" now has the log-probabilities.
@@ -124,10 +126,10 @@ void cross_entropy_backward(const Stack& arguments, at::TensorList results) {
 }
 
 /// The backward of log-softmax, of the backward of the negative log-likelihood.
-std::optional<ValueId> fuse_cross_entropy(Trace& trace, const Kernel& backward, ValueId grad,
-                                          ValueId log_probabilities) {
-  const Maker loss(trace, grad);
-  const Kernel& maker = as_kernel(trace.graph().producer(log_probabilities));
+std::optional<Fusion> fuse_cross_entropy(const Graph& graph, const Kernel& backward, ValueId grad,
+                                         ValueId log_probabilities) {
+  const Maker loss(graph, grad);
+  const Kernel& maker = as_kernel(graph.producer(log_probabilities));
   if (backward.implementation.direct == nullptr || !loss.is("aten::nll_loss_backward") ||
       maker.name != "aten::_log_softmax" || maker.implementation.direct == nullptr ||
       backward.results[0].geometry.rank() != 2) {
@@ -148,9 +150,9 @@ std::optional<ValueId> fuse_cross_entropy(Trace& trace, const Kernel& backward, 
         fused.operands[2].workspace = 3 * fused.call.operand_types[2].geometry.bytes();
         fused.implementation.direct = cross_entropy_backward;
       });
-  c10::SmallVector<ValueId, 5> operands(loss.operands.begin(), loss.operands.end());
+  std::vector<ValueId> operands(loss.operands.begin(), loss.operands.end());
   operands[1] = log_probabilities;
-  return trace.add(*kernel, operands);
+  return Fusion{kernel, std::move(operands), loss.node.sources};
 }
 
 /// Takes the arguments of `select_backward` or `slice_backward`, and then the other term.
@@ -165,12 +167,10 @@ void add_to_slice(const Stack& arguments, at::TensorList results) {
 }
 
 /// x + the gradient of a slice, as when queries, keys and values were one tensor.
-std::optional<ValueId> fuse_slice_sum(Trace& trace, const Kernel& add, ValueId other,
-                                      ValueId spread) {
-  const Maker slice(trace, spread);
-  if (!(slice.is("aten::select_backward") || slice.is("aten::slice_backward")) ||
-      !trace.graph().value(spread).is_split || !add.linear ||
-      trace.graph().value(spread).split() != trace.graph().value(other).split()) {
+std::optional<Fusion> fuse_slice_sum(const Graph& graph, const Kernel& add, ValueId other,
+                                     ValueId spread) {
+  const Maker slice(graph, spread);
+  if (!slice.is("aten::select_backward") && !slice.is("aten::slice_backward")) {
     return std::nullopt;
   }
   const KernelPtr kernel = fused_kernel("add_to_slice", add, slice.kernel, [&](Kernel& fused) {
@@ -185,26 +185,33 @@ std::optional<ValueId> fuse_slice_sum(Trace& trace, const Kernel& add, ValueId o
     fused.implementation.takes_any_strides = true;
     fused.implementation.direct = add_to_slice;
   });
-  return trace.add(*kernel, {{slice.operands[0], other}});
+  return Fusion{kernel, {slice.operands[0], other}, slice.node.sources};
 }
 
 }  // namespace
 
-std::optional<ValueId> add_fused(Trace& trace, const Kernel& kernel,
-                                 std::span<const ValueId> operands) {
+std::optional<Fusion> find_fusion(const Graph& graph, const passes::Tracker& tracker,
+                                  ir::NodeId id) {
+  const Kernel& kernel = as_kernel(*graph.node(id).signature);
+  const auto operands = graph.operands(id);
   if (operands.size() != 2 || kernel.results.size() != 1 || !kernel.call.op) {
     return std::nullopt;
   }
   const std::string_view name = kernel.call.op->operator_name().name;
-  if (name == "aten::add") {
-    const auto fused = fuse_slice_sum(trace, kernel, operands[0], operands[1]);
-    return fused ? fused : fuse_slice_sum(trace, kernel, operands[1], operands[0]);
+  if (name == "aten::add" && kernel.linear) {
+    // Whole gradients are better left to Note [Totals], where the step is cut at all.
+    const ir::Layout split = tracker.track(operands[0]).split();
+    if (split != tracker.track(operands[1]).split() || (!split && !graph.marks().empty())) {
+      return std::nullopt;
+    }
+    const auto fused = fuse_slice_sum(graph, kernel, operands[0], operands[1]);
+    return fused ? fused : fuse_slice_sum(graph, kernel, operands[1], operands[0]);
   }
   if (name == "aten::_log_softmax_backward_data") {
-    return fuse_cross_entropy(trace, kernel, operands[0], operands[1]);
+    return fuse_cross_entropy(graph, kernel, operands[0], operands[1]);
   }
   if ((name == "aten::mul" || name == "aten::mul_") && rules::has_loops(kernel.elements[0])) {
-    return fuse_dropout(trace, kernel, operands[0], operands[1]);
+    return fuse_dropout(graph, kernel, operands[0], operands[1]);
   }
   return std::nullopt;
 }

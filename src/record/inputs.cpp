@@ -108,6 +108,19 @@ void Inputs::retain(const std::vector<bool>& needed) {
   std::erase_if(inputs_, [&](const auto& entry) { return !needed[entry.first]; });
 }
 
+void Inputs::renumber(const std::vector<ir::ValueId>& renumbered) {
+  auto old = std::exchange(inputs_, {});
+  for (const auto& [id, input] : old) {
+    input.source->readers.clear();
+  }
+  for (auto& [id, input] : old) {
+    if (renumbered[id] != ir::kNone) {
+      input.source->readers.push_back(renumbered[id]);
+      inputs_.emplace(renumbered[id], std::move(input));
+    }
+  }
+}
+
 int64_t Inputs::bytes() const {
   return static_cast<int64_t>(inputs_.size() * (sizeof(Input) + 4 * sizeof(void*)));
 }

@@ -58,6 +58,8 @@ class Inputs {
 
   /// Lets go of the inputs that are not `needed`.
   void retain(const std::vector<bool>& needed);
+  /// Gives each the id that `renumbered` has for it, and lets go of those for which it has none.
+  void renumber(const std::vector<ir::ValueId>& renumbered);
   int64_t bytes() const;
 
  private:

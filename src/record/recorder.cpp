@@ -4,7 +4,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include "aten/internals.h"
-#include "record/fusions.h"
 #include "wholebatch/errors.h"
 
 namespace wholebatch::record {
@@ -248,9 +247,8 @@ void Recorder::record(Pending& pending, const Kernel& kernel) {
   const bool is_same = kernel.implementation.method == Implementation::Method::Copy &&
                        kernel.operands.back().reusable &&
                        graph.producer(operands.back()).kind == Kernel::Kind::Compute;
-  const auto shortcut = is_same ? operands.back() : add_fused(trace_, kernel, operands);
-  ValueId value = shortcut ? *shortcut : trace_.add(kernel, operands, scalars);
-  const bool is_split = !kernel.results.empty() && graph.node(graph.value(value).node).cut;
+  ValueId value = is_same ? operands.back() : trace_.add(kernel, operands, scalars);
+  const bool is_split = !kernel.results.empty() && trace_.choice(graph.value(value).node).cut;
 
   c10::SmallVector<at::Tensor, 4> results;
   for (const int32_t operand : kernel.call.written) {
@@ -317,7 +315,7 @@ Tracked& Recorder::prepare_split(const at::Tensor& tensor) {
 }
 
 bool Recorder::has_batch_in(const at::Tensor& tensor, const std::vector<int64_t>& dims) {
-  const ir::Layout batch = trace_.graph().value(storages_.read(tensor)).batch[0];
+  const ir::Layout batch = trace_.batch(storages_.read(tensor));
   return batch && std::ranges::find(dims, batch.dim) != dims.end();
 }
 

@@ -205,7 +205,7 @@ ValueId Storages::read(const at::Tensor& tensor) {
     return segment.value;
   }
   const ValueId id = trace_.add(*view_kernel(base, view), {{segment.value}});
-  if (const NodeId node = trace_.graph().value(id).node; trace_.graph().node(node).lacks_rule) {
+  if (const NodeId node = trace_.graph().value(id).node; trace_.choice(node).lacks_rule) {
     const auto& views = tracked->lossy_views;
     const auto same =
         std::ranges::find(views, type.geometry, &std::pair<ir::Geometry, Site>::first);
@@ -265,7 +265,7 @@ at::Tensor Storages::make_placeholder(ValueId value) {
 
 bool Storages::mark_pending(const at::Tensor& tensor, ir::Layout batch) {
   const TensorType type = type_of(tensor);
-  if (!batch || trace_.graph().value(read(tensor)).batch[0] == batch) {
+  if (!batch || trace_.batch(read(tensor)) == batch) {
     return true;
   }
   Segment& segment = covering_segment(track(tensor), tensor, type.geometry.span());

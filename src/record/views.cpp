@@ -76,7 +76,7 @@ void Recorder::note_lossy_views(const Pending& pending, const at::Tensor& base) 
     return;
   }
   const Segment& segment = tracked->segments[0];
-  const ir::Layout batch = trace_.graph().value(segment.value).batch[0];
+  const ir::Layout batch = trace_.batch(segment.value);
   for (const Position position :
        batch ? tensor_positions(pending.stack) : std::vector<Position>()) {
     const at::Tensor result = tensor_at(pending.stack, position);

@@ -97,7 +97,7 @@ inline at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
   return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }
 
-/// Sets `has_ties` on the kernel's results.
+/// Sets the `relation` of the kernel's results.
 void mark_ties(const Call& call, Kernel& kernel);
 
 /// The meta kernel of a backward operator that returns the contiguous gradient of "self".

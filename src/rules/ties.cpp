@@ -1,4 +1,4 @@
-// Which results have ties. See Note [Ties].
+// How the elements of each result come from those of the operands. See Note [Ties].
 
 #include <cmath>
 #include <set>
@@ -8,36 +8,48 @@
 namespace wholebatch::rules {
 namespace {
 
-/// Whether the call selects among its operands' elements, or compares those of two operands.
-bool selects_or_compares(const Call& call, std::string_view name, int64_t real_operands) {
+using Relation = ir::Signature::Relation;
+
+Relation relation_of(const Call& call, std::string_view name) {
   static const std::set<std::string_view> kSelections{
       "amax",      "amin",         "aminmax",        "max",           "min",  "median",
       "nanmedian", "mode",         "sort",           "kthvalue",      "topk", "cummax",
       "cummin",    "index_reduce", "scatter_reduce", "segment_reduce"};
   static const std::set<std::string_view> kComparisons{"eq", "ne", "ge", "gt", "le", "lt"};
+  static const std::set<std::string_view> kMoves{"_to_copy", "cat",    "clone", "copy",
+                                                 "flip",     "gather", "index", "index_select",
+                                                 "repeat",   "roll",   "stack"};
   if (name == "linalg_vector_norm" || name == "norm" || name == "_cdist_forward") {
     const char* order = call.has("ord") ? "ord" : "p";
-    return call.has(order) && std::isinf(call.number(order));
+    return call.has(order) && std::isinf(call.number(order)) ? Relation::Selects : Relation::Mixes;
   }
-  return real_operands > 0 &&
-         (kSelections.contains(name) || (real_operands > 1 && kComparisons.contains(name)));
+  if (kSelections.contains(name)) {
+    return Relation::Selects;
+  }
+  if (kComparisons.contains(name)) {
+    return Relation::Compares;
+  }
+  const bool follows = kMoves.contains(name) || call.op().hasTag(at::Tag::pointwise);
+  return follows ? Relation::Follows : Relation::Mixes;
 }
 
 }  // namespace
 
 void mark_ties(const Call& call, Kernel& kernel) {
+  const auto is_real = [](const TensorType& type) {
+    return at::isFloatingType(type.element.dtype);
+  };
   std::string_view name = kernel.name;
-  if (!name.starts_with("aten::")) {
+  if (!name.starts_with("aten::") || std::ranges::none_of(kernel.call.operand_types, is_real)) {
     return;
   }
   name.remove_prefix(std::size("aten::") - 1);
   name.remove_suffix(name.ends_with('_') ? 1 : 0);
-  const auto is_real = [](const TensorType& type) {
-    return at::isFloatingType(type.element.dtype);
-  };
-  if (selects_or_compares(call, name, std::ranges::count_if(kernel.call.operand_types, is_real))) {
-    for (size_t result = 0; result < kernel.results.size(); ++result) {
-      kernel.results[result].has_ties = kernel.elements[result].dtype != at::kLong;  // Indices.
+  const Relation relation = relation_of(call, name);
+  for (size_t result = 0; result < kernel.results.size(); ++result) {
+    // Indices and masks are not rounded.
+    if (relation == Relation::Compares || is_real(kernel.result_type(result))) {
+      kernel.results[result].relation = relation;
     }
   }
 }

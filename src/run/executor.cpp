@@ -1,45 +1,64 @@
 #include "run/executor.h"
 
+#include <c10/util/hash.h>
+
+#include <unordered_map>
+
 #include "aten/internals.h"
-#include "run/courier.h"
+#include "plan/halo.h"
 #include "run/invoke.h"
-#include "run/total.h"
 
 namespace wholebatch::run {
 namespace {
 
+using plan::Cover;
 using plan::Op;
+using plan::OpId;
 using plan::Slot;
 using plan::SlotId;
 using plan::Step;
 using Action = Step::Action;
+
+/// Whether a sweep around this one combines the result with those of other rows.
+bool is_term_outside(const ir::Signature* signature, int32_t result) {
+  for (; signature->whole; signature = signature->whole.get()) {
+    if (signature->whole_cut &&
+        !signature->whole->rule.result_layout(result, signature->whole_cut)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// NOLINTBEGIN(misc-no-recursion): as deep as sweeps nest
 
 // Note [Reuse]
 // Memory is overwritten only through a tensor that nothing else holds, which is checked on the
 // spot. The plan merely says when a slot lets go. So a wrong plan could cost memory, but no value.
 class Executor final : private Wholes {
  public:
-  Executor(const plan::Plan& plan, const Bindings& bindings, const Resources& resources)
+  /// `outer` is the executor of the sweep whose body this plan is, if it is one.
+  Executor(const plan::Plan& plan, std::span<const Data> leaves, const Bindings& bindings,
+           const Resources& resources, Executor* outer = nullptr)
       : plan_(plan),
         program_(*plan.program),
         bindings_(bindings),
         resources_(resources),
+        outer_(outer),
+        exchange_(outer == nullptr ? resources.exchange : nullptr),
         states_(program_.slots.size()) {
     for (const Op& op : program_.ops) {
       if (op.kind == Op::Kind::Leaf) {
-        states_[op.first_result].whole = bindings.leaves[op.source];
+        states_[op.first_result].whole = leaves[op.sources[0]];
       }
     }
   }
 
   std::vector<at::Tensor> run() && {
-    for (const Step& step : plan_.steps) {
-      if (step.action == Action::Sweep) {
-        run_sweep(plan_.sweeps[step.id]);
-      } else {
-        run_step(step);
-      }
-      let_go(step);
+    for (size_t index = 0; const Step step : plan_.script.steps) {
+      dying_ = plan_.script.dying[index++];
+      step.action == Action::Sweep ? run_sweep(step.id) : run_step(step, {});
+      let_go();
     }
     std::vector<at::Tensor> roots;
     roots.reserve(program_.roots.size());
@@ -54,49 +73,87 @@ class Executor final : private Wholes {
     /// For a split slot, what was set aside for later sweeps.
     Data whole;
     at::Tensor piece;
+    /// Those that the piece has.
+    Rows rows;
     Total total;
-    /// The geometry of a piece of `piece_rows` rows.
-    ir::Geometry piece_geometry;
-    int64_t piece_rows = 0;
   };
 
-  bool in_sweep() const { return rows_.count > 0; }
-  /// The current micro-batch, counted from this process's first row.
-  Rows own_rows() const { return {rows_.begin - own_.begin, rows_.count}; }
+  /// A type, the dimension and the inner size of a layout, and a number of rows.
+  using PieceKey = std::tuple<const void*, int32_t, int32_t, int64_t, int64_t>;
+
+  bool in_sweep() const { return sweep_ != nullptr; }
+
+  /// Where the axis lies in a tensor that has only this process's rows of a split slot.
+  ir::Layout own_layout(SlotId id) const {
+    ir::Layout layout = program_.slots[id].split;
+    layout.rows = exchange_ != nullptr ? static_cast<int32_t>(sweep_->own.count) : layout.rows;
+    return layout;
+  }
+
+  Rows own_rows(Rows rows) const { return {rows.begin - sweep_->own.begin, rows.count}; }
 
   Total& total(SlotId id) override { return states_[id].total; }
+  Total& total_of(SlotId term) { return total(program_.slots[term].total); }
 
+  /// See Note [Wide partials].
   TensorType type(SlotId id) const {
-    return as_kernel(*program_.slots[id].signature).result_type(program_.slots[id].result);
+    const Slot& slot = program_.slots[id];
+    const Kernel& kernel = as_kernel(slot.signature->origin());
+    TensorType type{slot.type().geometry, kernel.elements[slot.result]};
+    return is_term_outside(slot.signature, slot.result)
+               ? Total::accumulator_type(std::move(type), kernel.rule.combiners[slot.result])
+               : type;
   }
 
-  const Element& element(SlotId id) const {
-    return as_kernel(*program_.slots[id].signature).elements[program_.slots[id].result];
-  }
-
-  const ir::Geometry& geometry(SlotId id) {
+  /// Of a whole slot, or of so many rows of a split one.
+  const ir::Geometry& geometry(SlotId id, int64_t rows) {
     const Slot& slot = program_.slots[id];
     if (!slot.split) {
       return slot.type().geometry;
     }
-    State& state = states_[id];
-    if (std::exchange(state.piece_rows, rows_.count) != rows_.count) {
-      state.piece_geometry = slot.type().geometry.piece(slot.split, rows_.count);
+    const auto [entry, is_new] = geometries_.try_emplace(
+        {&slot.type(), slot.split.dim, slot.split.rows, slot.split.inner, rows});
+    return is_new ? entry->second = slot.type().geometry.piece(slot.split, rows) : entry->second;
+  }
+
+  at::Tensor shown(SlotId id, const at::Tensor& buffer, int64_t rows) {
+    const Slot& slot = program_.slots[id];
+    TORCH_INTERNAL_ASSERT(buffer.defined(), "wholebatch: a result of ", slot.signature->name,
+                          " is missing");
+    return slot.buffer == id ? buffer
+                             : alias(buffer, geometry(id, rows),
+                                     as_kernel(slot.signature->origin()).elements[slot.result]);
+  }
+
+  at::Tensor whole(SlotId id) {
+    return shown(id, states_[program_.slots[id].buffer].whole.tensor, 0);
+  }
+
+  /// The piece at hand may have more rows. See Note [Halos].
+  at::Tensor piece(SlotId id, Rows rows) {
+    const State& state = states_[program_.slots[id].buffer];
+    at::Tensor all = shown(id, state.piece, state.rows.count);
+    if (rows == state.rows) {
+      return all;
     }
-    return state.piece_geometry;
+    TORCH_INTERNAL_ASSERT(state.rows.begin <= rows.begin && rows.end() <= state.rows.end());
+    ir::Layout layout = program_.slots[id].split;
+    layout.rows = static_cast<int32_t>(state.rows.count);
+    return take_rows(all, layout, {rows.begin - state.rows.begin, rows.count});
   }
 
-  at::Tensor shown(SlotId id, const at::Tensor& buffer) {
-    TORCH_INTERNAL_ASSERT(buffer.defined(), "wholebatch: a result of ",
-                          program_.slots[id].signature->name, " is missing");
-    return program_.slots[id].buffer == id ? buffer : alias(buffer, geometry(id), element(id));
+  /// These rows of a whole slot.
+  at::Tensor slice(SlotId id, ir::Layout layout, Rows rows) {
+    if (states_[id].whole.is_own_rows) {
+      TORCH_INTERNAL_ASSERT(layout, "wholebatch: one process's rows were taken for all");
+      return take_rows(whole(id), {layout.dim, static_cast<int32_t>(sweep_->own.count), 1},
+                       own_rows(rows));
+    }
+    return layout ? take_rows(whole(id), layout, rows) : whole(id);
   }
 
-  at::Tensor whole(SlotId id) { return shown(id, states_[program_.slots[id].buffer].whole.tensor); }
-  at::Tensor piece(SlotId id) { return shown(id, states_[program_.slots[id].buffer].piece); }
-
-  void let_go(const Step& step) {
-    for (const SlotId id : step.dying) {
+  void let_go() {
+    for (const SlotId id : dying_) {
       if (in_sweep()) {
         states_[id].piece.reset();
       } else {
@@ -105,47 +162,81 @@ class Executor final : private Wholes {
     }
   }
 
-  void run_sweep(const plan::Sweep& sweep) {
-    Courier* const courier = resources_.courier;
-    own_ = sweep.own;
-    for (int64_t begin = own_.begin; begin < own_.end(); begin += sweep.micro_batch) {
-      rows_ = {begin, std::min(sweep.micro_batch, own_.end() - begin)};
-      const bool sends = courier != nullptr && begin + rows_.count == own_.end();
-      for (const Step& step : sweep.steps) {
-        run_step(step);
-        let_go(step);
-        if (sends && step.action == Action::Reduce) {
-          courier->note_reduced(step.id, *this);
-        }
-      }
+  void run_sweep(int32_t index) {
+    const plan::Sweep& sweep = plan_.sweeps[index];
+    const auto dying = dying_;
+    if (!writer_) {
+      writer_.emplace(plan_.writer());
     }
-    rows_ = {};
-    own_ = {};
-    if (courier != nullptr) {
-      courier->finish_round(*this);
+    const plan::Script script = writer_->write(index);
+    sweep_ = &sweep;
+    for (int64_t begin = sweep.own.begin; begin < sweep.own.end(); begin += sweep.micro_batch) {
+      rows_ = {begin, std::min(sweep.micro_batch, sweep.own.end() - begin)};
+      sweep.body ? run_body(*sweep.body) : run_micro_batch(script);
+    }
+    sweep_ = nullptr;
+    dying_ = dying;
+    if (exchange_ != nullptr) {
+      exchange_->finish_round(*this);
     }
   }
 
-  void run_step(const Step& step) {
-    resources_.poll();
-    switch (step.action) {
-      case Action::Keep:
-        keep(step.id);
-        break;
-      case Action::Load:
-        states_[step.id].piece =
-            take_dense_rows(whole(step.id), program_.slots[step.id].own_layout(), own_rows());
-        break;
-      case Action::Spill:
-        spill(step.id);
-        break;
-      case Action::Fetch:
-        fetch(step.id);
-        break;
-      default:
-        run_op(step);
+  void run_micro_batch(const plan::Script& script) {
+    const std::vector<Cover>* covers = nullptr;
+    if (program_.axes[sweep_->axis].slides) {
+      if (!halos_) {
+        halos_.emplace(program_);
+      }
+      covers = &halos_->cover(script, sweep_->rows, rows_);
     }
-    if (own_rows().begin == 0) {  // Later micro-batches repeat the first.
+    const bool sends = exchange_ != nullptr && rows_.end() == sweep_->own.end();
+    for (size_t index = 0; const Step step : script.steps) {
+      dying_ = script.dying[index];
+      run_step(step, covers != nullptr ? (*covers)[index] : Cover{rows_, rows_});
+      let_go();
+      if (sends && step.action == Action::Reduce) {
+        exchange_->note_reduced(step.id, *this);
+      }
+      ++index;
+    }
+  }
+
+  // See Note [Nesting].
+  void run_body(const plan::Body& body) {
+    std::vector<Data> leaves;
+    for (const plan::Body::Input& input : body.inputs) {
+      leaves.push_back({program_.slots[input.slot].split ? load(input.slot, rows_, input.is_fetched)
+                                                         : slice(input.slot, input.layout, rows_)});
+    }
+    Executor(*body.plan, leaves, bindings_, resources_, this).run();
+  }
+
+  /// Takes what an Output op of the present body has computed.
+  void receive(int32_t index, at::Tensor row) {
+    const auto [action, id] = sweep_->body->outputs[index];
+    const Slot& slot = program_.slots[id];
+    if (action != Action::Reduce) {
+      store(id, rows_, row, action == Action::Spill);
+    } else if (program_.ops[slot.op].kind == Op::Kind::Gather) {
+      put_rows(gathered(id), program_.slots[program_.operands[slot.op][0]].split, rows_, row);
+    } else {
+      total_of(id).add(std::move(row), type(id), slot.signature->rule.combiners[slot.result]);
+    }
+  }
+
+  void run_step(Step step, const Cover& cover) {
+    resources_.poll();
+    if (step.runs_op()) {
+      run_op(step, cover);
+    } else if (!in_sweep()) {
+      step.action == Action::Spill ? spill_whole(step.id) : fetch_whole(step.id);
+    } else if (step.arrives()) {
+      states_[step.id].piece = load(step.id, cover.made, step.action == Action::Fetch);
+      states_[step.id].rows = cover.made;
+    } else {
+      store(step.id, cover.core, piece(step.id, cover.core), step.action == Action::Spill);
+    }
+    if (!in_sweep() || rows_.begin == sweep_->own.begin) {  // Later micro-batches repeat the first.
       resources_.memory.check();
     }
   }
@@ -156,103 +247,168 @@ class Executor final : private Wholes {
     if (!target.defined()) {
       const ir::Layout split = program_.slots[id].split;
       const TensorType dense = type(id).densified();
-      target =
-          allocate(split ? dense.geometry.piece(split, own_.count) : dense.geometry, dense.element);
+      target = allocate(split ? dense.geometry.piece(split, own_layout(id).rows) : dense.geometry,
+                        dense.element);
     }
     return target;
   }
 
-  void keep(SlotId id) {
-    put_rows(gathered(id), program_.slots[id].own_layout(), own_rows(), piece(id));
-  }
-
-  void spill(SlotId id) {
-    const Slot& slot = program_.slots[id];
-    Data& data = states_[id].whole;
-    const bool is_new = !data.blob;
-    if (is_new) {
-      const int64_t bytes = slot.type().geometry.bytes();
-      data.blob =
-          resources_.spill->reserve(slot.split ? bytes / slot.split.rows * own_.count : bytes);
-    }
-    if (in_sweep()) {
-      write_rows(*data.blob, slot.own_layout(), own_rows(), piece(id));
+  void store(SlotId id, Rows rows, const at::Tensor& piece, bool on_disk) {
+    const ir::Layout layout = own_layout(id);
+    if (!on_disk) {
+      put_rows(gathered(id), layout, own_rows(rows), piece);
       return;
     }
-    if (is_new) {
+    const TensorType full = type(id);
+    const ir::Layout split = program_.slots[id].split;
+    std::shared_ptr<Blob>& blob = states_[id].whole.blob;
+    if (!blob) {
+      blob = resources_.spill->reserve(full.geometry.bytes() / split.rows * layout.rows);
+    }
+    const ir::Geometry dense = full.geometry.piece(split, rows.count);
+    write_rows(
+        *blob, layout, own_rows(rows),
+        conforms(piece, dense, full.element) ? piece : allocate(dense, full.element).copy_(piece));
+  }
+
+  at::Tensor load(SlotId id, Rows rows, bool from_disk) {
+    if (!from_disk) {
+      return take_dense_rows(whole(id), own_layout(id), own_rows(rows));
+    }
+    const TensorType full = type(id);
+    at::Tensor piece =
+        allocate(full.geometry.piece(program_.slots[id].split, rows.count), full.element);
+    read_rows(*states_[id].whole.blob, own_layout(id), own_rows(rows), piece);
+    return piece;
+  }
+
+  void spill_whole(SlotId id) {
+    Data& data = states_[id].whole;
+    if (!data.blob) {
+      data.blob = resources_.spill->reserve(static_cast<int64_t>(data.tensor.nbytes()));
       data.blob->write(0, data.tensor);
     }
     data.tensor.reset();
   }
 
-  void fetch(SlotId id) {
-    State& state = states_[id];
-    if (in_sweep()) {
-      state.piece = allocate(geometry(id), element(id));
-      read_rows(*state.whole.blob, program_.slots[id].own_layout(), own_rows(), state.piece);
-    } else {
-      const TensorType dense = type(id).densified();
-      state.whole.tensor = allocate(dense.geometry, dense.element);
-      state.whole.blob->read(0, state.whole.tensor);
-    }
+  void fetch_whole(SlotId id) {
+    Data& data = states_[id].whole;
+    const TensorType dense = type(id).densified();
+    data.tensor = allocate(dense.geometry, dense.element);
+    data.blob->read(0, data.tensor);
   }
 
-  void run_op(const Step& step) {
+  void run_op(Step step, const Cover& cover) {
     const Op& op = program_.ops[step.id];
     const SlotId result = op.first_result;
-    if (op.kind == Op::Kind::Gather) {
-      const SlotId source = op.operands[0];
-      put_rows(gathered(result), program_.slots[source].split, rows_, piece(source));
-    } else if (op.kind == Op::Kind::Term) {
-      at::Tensor term = whole(op.operands[0]);
-      let_go(step);
-      if (resources_.courier == nullptr ||
-          resources_.courier->adds_terms_to(program_.slots[result].total)) {
-        total_of(result).add(std::move(term), type(result), ir::Combiner::Sum);
-      }
-    } else if (op.kind == Op::Kind::Total) {
-      states_[result].whole.tensor = std::move(states_[result].total).finish(type(result));
-    } else {
+    if (op.kind == Op::Kind::Compute) {
       try {
-        compute(step, op);
+        compute(step, cover);
       } catch (c10::Error& error) {
         error.add_context("wholebatch: while running " + op.signature->name);
         throw;
       }
+    } else if (op.kind == Op::Kind::Total) {
+      states_[result].whole.tensor = std::move(states_[result].total).finish(type(result));
+    } else if (const SlotId source = program_.operands[step.id][0]; op.kind == Op::Kind::Gather) {
+      put_rows(gathered(result), program_.slots[source].split, cover.core,
+               piece(source, cover.core));
+    } else {
+      at::Tensor term = whole(source);
+      let_go();
+      if (op.kind == Op::Kind::Output) {
+        outer_->receive(op.sources[0], std::move(term));
+      } else if (exchange_ == nullptr || exchange_->adds_terms_to(program_.slots[result].total)) {
+        total_of(result).add(std::move(term), type(result), ir::Combiner::Sum);
+      }
     }
   }
 
-  Total& total_of(SlotId term) { return states_[program_.slots[term].total].total; }
+  void compute(Step step, const Cover& cover) {
+    const bool reduces = step.action == Action::Reduce;
+    if (reduces && cover.made.count > 0 && cover.made != cover.core) {
+      // What it sums must not count the halo that its other results have.
+      const auto dying = std::exchange(dying_, {});
+      call(step.id, cover.core, cover.terms, /*reduces=*/true);
+      dying_ = dying;
+      call(step.id, cover.made, {}, /*reduces=*/false);
+    } else {
+      call(step.id, reduces ? cover.core : cover.made, cover.terms, reduces);
+    }
+  }
 
-  at::Tensor operand(const Op& op, size_t index) {
-    const SlotId id = op.operands[index];
+  /// The slices of the sweeps around this one, and then its own.
+  void find_slices(const Op& op, Rows rows) {
+    slices_.clear();
+    if (op.cut) {
+      slices_.push_back({&op.signature->rule, op.cut, rows});
+    }
+    const ir::Signature* signature = op.signature;
+    for (const Executor* outer = outer_; outer != nullptr; outer = outer->outer_) {
+      if (signature->whole_cut) {
+        slices_.push_back({&signature->whole->rule, signature->whole_cut, outer->rows_});
+      }
+      signature = signature->whole.get();
+    }
+    std::ranges::reverse(slices_);
+  }
+
+  at::Tensor operand(const Op& op, size_t index, SlotId id, Rows terms) {
     if (id == ir::kNone) {
       return {};
     }
-    if (program_.slots[id].split) {
-      return piece(id);
-    }
     const ir::Layout layout = op.signature->rule.operand_layout(index, op.cut);
-    if (states_[id].whole.is_own_rows) {
-      TORCH_INTERNAL_ASSERT(layout, "wholebatch: one process's rows were taken for all");
-      return take_rows(whole(id), {layout.dim, static_cast<int32_t>(own_.count), 1}, own_rows());
+    const auto take = [&](Rows rows) {
+      return program_.slots[id].split ? piece(id, rows) : slice(id, layout, rows);
+    };
+    if (!layout) {
+      return take({});
     }
-    return layout ? take_rows(whole(id), layout, rows_) : whole(id);
+    const Rows rows = slices_.back().operand_rows(index);
+    if (terms.count == 0 || std::cmp_not_equal(index, slices_.back().factor().terms)) {
+      return take(rows);
+    }
+    // See Note [Halos].
+    const at::Tensor own = take(terms);
+    const ir::Geometry dense = program_.slots[id].type().geometry.densified();
+    at::Tensor padded =
+        allocate(dense.piece(layout, rows.count), element_of(own).resolved()).zero_();
+    put_rows(padded, {layout.dim, static_cast<int32_t>(rows.count), layout.inner},
+             {terms.begin - rows.begin, terms.count}, own);
+    return padded;
   }
 
-  void compute(const Step& step, const Op& op) {
-    const Kernel& kernel = as_kernel(*op.signature);
-    Invocation call{kernel, bindings_.scalars[op.source], op.cut, rows_, {}, {}};
-    for (size_t i = 0; i < op.operands.size(); ++i) {
-      call.operands.push_back(operand(op, i));
+  std::span<const c10::IValue> scalars(const Op& op, const Kernel& kernel) {
+    if (kernel.call.scalar_arguments.empty()) {
+      return {};
     }
-    for (int32_t r = 0; r < op.result_count; ++r) {
-      call.geometries.push_back(&geometry(op.first_result + r));
+    const auto first = bindings_.scalars[op.sources[0]];
+    if (op.sources[1] == ir::kNone) {
+      return first;
     }
-    let_go(step);  // See Note [Reuse].
+    scalars_.assign(first.begin(), first.end());
+    std::ranges::copy(bindings_.scalars[op.sources[1]], std::back_inserter(scalars_));
+    return scalars_;
+  }
 
-    const bool reduces = step.action == Action::Reduce;
-    call.is_partial = reduces;
+  void call(OpId id, Rows rows, Rows terms, bool reduces) {
+    const Op& op = program_.ops[id];
+    const Kernel& kernel = as_kernel(op.signature->origin());
+    find_slices(op, rows);
+    Invocation call{kernel, scalars(op, kernel), slices_, {}, {}, reduces};
+    for (const SlotId slot : program_.operands[id]) {
+      call.operands.push_back(operand(op, call.operands.size(), slot, terms));
+    }
+    const auto rows_of = [&](int32_t result) {
+      const bool is_split = static_cast<bool>(program_.slots[op.first_result + result].split);
+      return is_split ? slices_.back().result_rows(result) : Rows{};
+    };
+    for (int32_t r = 0; r < op.result_count; ++r) {
+      call.geometries.push_back(&geometry(op.first_result + r, rows_of(r).count));
+      call.is_partial |= is_term_outside(op.signature, r);
+    }
+    let_go();  // See Note [Reuse].
+
     if (reduces && kernel.accumulates) {
       if (const at::Tensor total = total_of(op.first_result).view(type(op.first_result));
           can_accumulate(call, total)) {
@@ -262,13 +418,18 @@ class Executor final : private Wholes {
     }
     Tensors results = invoke(std::move(call));
     for (int32_t r = 0; r < op.result_count; ++r) {
-      const SlotId id = op.first_result + r;
-      if (program_.slots[id].split) {
-        states_[id].piece = std::move(results[r]);
+      const SlotId slot = op.first_result + r;
+      at::Tensor& result = results[r];
+      if (result.defined() && is_term_outside(op.signature, r)) {
+        result = result.to(type(slot).element.dtype);
+      }
+      if (program_.slots[slot].split) {
+        states_[slot].piece = std::move(result);
+        states_[slot].rows = rows_of(r);
       } else if (!in_sweep()) {
-        states_[id].whole.tensor = std::move(results[r]);
-      } else if (reduces && program_.slots[id].total != ir::kNone) {
-        total_of(id).add(std::move(results[r]), type(id), kernel.rule.combiners[r]);
+        states_[slot].whole = {std::move(result)};
+      } else if (reduces && program_.slots[slot].total != ir::kNone) {
+        total_of(slot).add(std::move(result), type(slot), kernel.rule.combiners[r]);
       }
     }
   }
@@ -277,12 +438,23 @@ class Executor final : private Wholes {
   const plan::Program& program_;
   const Bindings& bindings_;
   const Resources& resources_;
+  Executor* outer_;
+  Exchange* exchange_;
   std::vector<State> states_;
-  /// The current micro-batch. Empty between sweeps.
+  std::unordered_map<PieceKey, ir::Geometry, c10::hash<PieceKey>> geometries_;
+  std::optional<plan::ScriptWriter> writer_;
+  std::optional<plan::Halos> halos_;
+
+  /// The present sweep and its micro-batch. Null between sweeps.
+  const plan::Sweep* sweep_ = nullptr;
   Rows rows_;
-  /// This process's rows of the current sweep.
-  plan::Share own_;
+  /// What the present step lets go of.
+  std::span<const SlotId> dying_;
+  std::vector<ir::Slice> slices_;
+  std::vector<c10::IValue> scalars_;
 };
+
+// NOLINTEND(misc-no-recursion)
 
 }  // namespace
 
@@ -290,7 +462,7 @@ std::vector<at::Tensor> execute(const plan::Plan& plan, const Bindings& bindings
                                 const Resources& resources) {
   const KernelScope scope;
   const Enforcement enforcement(resources.memory);
-  return Executor(plan, bindings, resources).run();
+  return Executor(plan, bindings.leaves, bindings, resources).run();
 }
 
 }  // namespace wholebatch::run

@@ -6,12 +6,11 @@
 
 #include "aten/kernel.h"
 #include "plan/plan.h"
+#include "run/exchange.h"
 #include "run/memory.h"
 #include "run/spill.h"
 
 namespace wholebatch::run {
-
-class Courier;
 
 /// The data of a whole value: in memory, on disk, or both.
 struct Data {
@@ -21,10 +20,9 @@ struct Data {
   bool is_own_rows = false;
 };
 
-/// What a plan leaves open.
+/// What a plan leaves open, by the nodes of the graph that was planned. Its leaves come first.
 struct Bindings {
   std::vector<Data> leaves;
-  /// For each node of the subgraph.
   std::vector<std::span<const c10::IValue>> scalars;
 };
 
@@ -35,7 +33,7 @@ struct Resources {
   /// Called often. It throws to stop the run.
   std::function<void()> poll;
   /// Null unless the batch is spread over processes.
-  Courier* courier = nullptr;
+  Exchange* exchange = nullptr;
 };
 
 /// Computes a plan's roots. It changes no leaf, so a run that fails can be repeated.

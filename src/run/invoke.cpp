@@ -14,7 +14,8 @@ namespace {
 using Method = Implementation::Method;
 
 bool is_micro_batch(const Invocation& invocation) {
-  return invocation.cut && invocation.rows.count < invocation.cut.rows;
+  return std::ranges::any_of(
+      invocation.slices, [](const ir::Slice& slice) { return slice.rows.count < slice.cut.rows; });
 }
 
 // See Note [Wide partials].
@@ -61,17 +62,31 @@ class Invoker {
   }
 
  private:
-  ir::Layout operand_layout(size_t operand) const {
-    return kernel_.rule.operand_layout(operand, invocation_.cut);
+  bool is_sliced(size_t operand) const {
+    return std::ranges::any_of(invocation_.slices, [&](const ir::Slice& slice) {
+      return static_cast<bool>(slice.operand_layout(operand));
+    });
   }
 
   bool is_partial(size_t result) const {
-    return invocation_.cut && !kernel_.rule.result_layout(result, invocation_.cut);
+    return std::ranges::any_of(
+        invocation_.slices, [&](const ir::Slice& slice) { return !slice.result_layout(result); });
   }
 
-  ir::Geometry sized(size_t operand, const ir::Geometry& geometry) const {
-    const ir::Layout layout = operand_layout(operand);
-    return layout ? geometry.piece(layout, invocation_.rows.count) : geometry;
+  /// Whether the first result is a partial one, and not the first of them.
+  bool is_later_term() const {
+    return std::ranges::any_of(invocation_.slices, [](const ir::Slice& slice) {
+      return !slice.result_layout(0) && slice.rows.begin > 0;
+    });
+  }
+
+  ir::Geometry sized(size_t operand, ir::Geometry geometry) const {
+    for (const ir::Slice& slice : invocation_.slices) {
+      if (const ir::Layout layout = slice.operand_layout(operand)) {
+        geometry = geometry.piece(layout, slice.operand_rows(operand).count);
+      }
+    }
+    return geometry;
   }
 
   at::Tensor fresh_result(size_t result) const {
@@ -108,7 +123,7 @@ class Invoker {
   void make_dense(size_t operand) {
     const TensorType& type = call_.operand_types[operand];
     at::Tensor& tensor = operands_[operand];
-    if (!tensor.defined() || !operand_layout(operand)) {
+    if (!tensor.defined() || !is_sliced(operand)) {
       return;
     }
     if (!tensor.is_non_overlapping_and_dense() && type.geometry.is_dense()) {
@@ -123,11 +138,11 @@ class Invoker {
   }
 
   void apply_slicing() {
-    if (slicing_.addend >= 0 && is_partial(0) && invocation_.rows.begin > 0) {
+    if (slicing_.addend >= 0 && is_later_term()) {
       operands_[slicing_.addend] = stand_in(slicing_.addend);
     }
     for (const int32_t counter : slicing_.counters) {
-      if (at::Tensor& index = operands_[counter]; operand_layout(counter)) {
+      if (at::Tensor& index = operands_[counter]; is_sliced(counter)) {
         index = at::arange(index.numel(), index.options()).view(index.sizes());
       }
     }
@@ -166,11 +181,19 @@ class Invoker {
     convert_operands();
   }
 
-  /// {first, length, stride}: the runs of the full result's memory that this micro-batch holds.
+  /// {first, length, stride} for each slice: the runs of the result's memory that it holds, of what
+  /// the slice before it holds.
   std::vector<int64_t> window() const {
-    const ir::Layout layout = kernel_.rule.result_layout(0, invocation_.cut);
-    const int64_t row = kernel_.results[0].geometry.strides[layout.dim] * layout.inner;
-    return {invocation_.rows.begin * row, invocation_.rows.count * row, layout.rows * row};
+    std::vector<int64_t> window;
+    ir::Geometry geometry = kernel_.results[0].geometry;
+    for (const ir::Slice& slice : invocation_.slices) {
+      const ir::Layout layout = slice.result_layout(0);
+      const int64_t row = geometry.strides[layout.dim] * layout.inner;
+      window.insert(window.end(),
+                    {slice.rows.begin * row, slice.rows.count * row, layout.rows * row});
+      geometry = geometry.piece(layout, slice.rows.count);
+    }
+    return window;
   }
 
   /// The arguments of the call, once they have passed its check.
@@ -185,7 +208,7 @@ class Invoker {
     for (size_t i = 0; i < invocation_.scalars.size(); ++i) {
       stack[call_.scalar_arguments[i]] = invocation_.scalars[i];
     }
-    if (invocation_.cut) {
+    if (!invocation_.slices.empty()) {
       for (const Slicing::SizeArgument size : slicing_.size_arguments) {
         stack[size.index] = size.operand < 0 ? c10::IValue(invocation_.geometries[0]->sizes)
                                              : c10::IValue(operands_[size.operand].size(size.dim));

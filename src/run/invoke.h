@@ -16,9 +16,8 @@ using Tensors = c10::SmallVector<at::Tensor, 4>;
 struct Invocation {
   const Kernel& kernel;
   std::span<const c10::IValue> scalars;
-  /// Empty for the whole batch.
-  ir::Cut cut;
-  Rows rows;
+  /// From the outermost. Empty for the whole call.
+  std::span<const ir::Slice> slices;
   /// Undefined where only the shape is read. One that nothing else holds may be overwritten.
   Tensors operands;
   /// The geometry that each result must have.

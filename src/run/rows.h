@@ -7,11 +7,7 @@
 
 namespace wholebatch::run {
 
-/// The rows of one micro-batch.
-struct Rows {
-  int64_t begin = 0;
-  int64_t count = 0;
-};
+using ir::Rows;
 
 /// A view of the rows where one is possible, and otherwise a dense copy.
 at::Tensor take_rows(const at::Tensor& whole, ir::Layout layout, Rows rows);

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "passes/extract.h"
 #include "plan/planner.h"
 
 namespace wholebatch::testing {
@@ -37,7 +38,13 @@ class Network {
   const ir::Graph& graph() const { return graph_; }
 
   plan::Plan plan(const std::vector<ValueId>& roots, const plan::Limits& limits) const {
-    return plan::make_plan(plan::Subgraph(graph_, roots), roots, limits);
+    return plan::make_plan(step(roots), limits);
+  }
+
+  ir::Graph step(const std::vector<ValueId>& roots) const {
+    ir::Graph step = passes::extract(graph_, {graph_, graph_.marks()}, roots, {}).graph;
+    step.number_sources();
+    return step;
   }
 
   struct Layer {
@@ -73,7 +80,11 @@ class Network {
     signature->name = "input";
     signature->kind = ir::Signature::Kind::Input;
     signature->results = {{.geometry = ir::contiguous({rows, width}, sizeof(float))}};
-    return graph_.add_input(*signature, batch);
+    const ValueId id = graph_.add_leaf(*signature);
+    if (batch) {
+      graph_.mark(id, {batch, ir::Layout{}});
+    }
+    return id;
   }
 
   ValueId add(const std::string& name, const std::vector<ValueId>& operands, int64_t rows,
@@ -84,9 +95,7 @@ class Network {
     signature->results = {{.geometry = ir::contiguous({rows, width}, sizeof(float))}};
     signature->flops = flops * static_cast<double>(rows * width);
     signature->linear = linear;
-    const auto place = [&](int64_t size) {
-      return size == rows_ ? ir::Place{0, 1} : ir::Place{};
-    };
+    const auto place = [&](int64_t size) { return size == rows_ ? ir::Place{0, 1} : ir::Place{}; };
     ir::Factor factor{rows_, {}, {place(rows)}};
     for (const ValueId operand : operands) {
       factor.operands.push_back(place(graph_.type(operand).geometry.sizes[0]));

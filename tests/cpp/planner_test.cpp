@@ -94,16 +94,17 @@ TEST(a_few_checkpoints_make_a_deep_chain_far_cheaper_than_quadratic) {
   expect(ratio({.bytes = kActivation / 2, .may_spill = true}) < 1.1);
 }
 
+plan::Program program_of(const ir::Graph& step) {
+  return plan::make_program(passes::run_passes(step, {.marks = step.marks(), .is_batch = true}, {}),
+                            0);
+}
+
 /// The cheapest plan among all that store each value once, for any one run of sweeps, or not at
 /// all.
 class Exhaustive {
  public:
   Exhaustive(const Network& net, const std::vector<ValueId>& roots)
-      : program_(std::make_shared<plan::Program>(
-            make_program(plan::Subgraph(net.graph(), roots), roots, 0, true))),
-        costs_(op_costs(*program_)),
-        schedule_(make_schedule(*program_, costs_)),
-        first_sweep_(program_->ops.size()) {
+      : problem_(program_of(net.step(roots)), nullptr), first_sweep_(program_->ops.size()) {
     plan::ConeFinder cones(*program_);
     for (auto sweep = static_cast<int32_t>(schedule_.sweeps.size()); sweep-- > 0;) {
       for (const plan::OpId id :
@@ -117,7 +118,7 @@ class Exhaustive {
   double least_cost(const Limits& limits, double known) {
     limits_ = limits;
     best_ = known;
-    search(0, assemble(program_, schedule_, costs_, {}, limits_).plain_work);
+    search(0, problem_.plain_work);
     return best_;
   }
 
@@ -126,8 +127,10 @@ class Exhaustive {
   /// `bound` is what the choices so far cost at the least.
   void search(int32_t sweep, double bound) {
     if (sweep == std::ssize(schedule_.sweeps)) {
-      const Plan plan = assemble(program_, schedule_, costs_, retention_, limits_);
-      best_ = plan.fits ? std::min(best_, plan.cost) : best_;
+      plan::Retention retention{schedule_.stages, retention_};
+      std::ranges::sort(retention.stored);
+      const auto plan = assemble(problem_, retention, limits_, {.cost = best_});
+      best_ = plan ? plan->cost : best_;
       return;
     }
     const auto stored = [&](plan::SlotId id, int32_t until) {
@@ -139,7 +142,7 @@ class Exhaustive {
         cones.find(schedule_.sweeps[sweep], [&](plan::SlotId id) { return stored(id, sweep); });
     // Storing a value up to a sweep that does not read it is never best.
     for (const plan::Stored& entry : retention_) {
-      const auto& readers = program_->slots[entry.slot].readers;
+      const auto readers = program_->readers[entry.slot];
       if (entry.last == sweep &&
           std::ranges::none_of(readers, [&](auto id) { return cones.contains(id); })) {
         return;
@@ -178,12 +181,13 @@ class Exhaustive {
   }
   // NOLINTEND(misc-no-recursion)
 
-  std::shared_ptr<const plan::Program> program_;
-  std::vector<plan::OpCost> costs_;
-  plan::Schedule schedule_;
+  plan::Problem problem_;
+  const plan::Program* program_ = problem_.program.get();
+  const std::vector<plan::OpCost>& costs_ = problem_.costs;
+  const plan::Schedule& schedule_ = *problem_.schedule;
   std::vector<int32_t> first_sweep_;
   Limits limits_;
-  plan::Retention retention_;
+  std::vector<plan::Stored> retention_;
   double best_ = 0;
 };
 

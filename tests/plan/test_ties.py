@@ -50,7 +50,7 @@ def test_the_gradient_finds_the_maximum_under_any_budget(name, float64):
         assert_same(dict(enumerate(p.grad for p in model.parameters())), dict(enumerate(expected)))
 
 
-def test_a_maximum_that_numpy_has_seen_is_exact_or_refused(float64):
+def test_a_maximum_that_numpy_has_seen_is_found_again(float64):
     def step(model, x, handed_out):
         largest = model(wb.split(x)).amax(0)
         handed_out(largest.detach()).numpy()
@@ -61,8 +61,7 @@ def test_a_maximum_that_numpy_has_seen_is_exact_or_refused(float64):
     assert_exact(step, model, x, torch.clone, memory=600_000)
     assert_exact(step, model, x, torch.detach, micro_batch=7)
     assert_exact(step, model, x, torch.detach)
-    with pytest.raises(RuntimeError, match="clone"), wb.budget(600_000):
-        step(model, x, torch.detach)
+    assert_exact(step, model, x, torch.detach, memory=600_000)
 
 
 def test_indices_alone_leave_each_sweep_its_own_micro_batch():

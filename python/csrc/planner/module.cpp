@@ -52,19 +52,27 @@ ir::Rule to_rule(const std::vector<PyFactor>& factors, size_t operands, size_t r
   return rule;
 }
 
-ir::ValueId add_input(ir::Graph& graph, const ir::Shape& sizes, int64_t itemsize,
-                        const PyLayout& batch) {
+ir::ValueId add_input(TrackedGraph& tracked, const ir::Shape& sizes, int64_t itemsize,
+                      const PyLayout& batch) {
+  ir::Graph& graph = tracked.graph;
   const auto signature = std::make_shared<NodeSignature>();
   signature->kind = ir::Signature::Kind::Input;
   signature->first_result = graph.value_count();
   signature->results.push_back({.geometry = ir::contiguous(sizes, itemsize)});
   signature->rule.combiners.push_back(ir::Combiner::None);
-  return graph.add_input(*signature, to_layout(batch));
+  const ir::ValueId id = graph.add_leaf(*signature);
+  if (batch) {
+    graph.mark(id, {to_layout(batch), ir::Layout{}});
+    graph.value(id).is_data = true;
+  }
+  tracked.tracker.catch_up();
+  return id;
 }
 
-void add_node(ir::Graph& graph, const std::string& name, const std::vector<PyOperand>& operands,
-              const std::vector<PyResult>& results, const std::vector<PyFactor>& factors,
-              double flops, bool is_view, bool linear) {
+void add_node(TrackedGraph& tracked, const std::string& name,
+              const std::vector<PyOperand>& operands, const std::vector<PyResult>& results,
+              const std::vector<PyFactor>& factors, double flops, bool is_view, bool linear) {
+  ir::Graph& graph = tracked.graph;
   const auto signature = std::make_shared<NodeSignature>();
   signature->name = name;
   signature->kind = is_view ? ir::Signature::Kind::View : ir::Signature::Kind::Compute;
@@ -85,6 +93,7 @@ void add_node(ir::Graph& graph, const std::string& name, const std::vector<PyOpe
     signature->rule.combiners.push_back(is_sum ? ir::Combiner::Sum : ir::Combiner::None);
   }
   graph.add(*signature, values);
+  tracked.tracker.catch_up();
 }
 
 /// The size of each factor of a reshape, and its place in the operand and in the result.
@@ -92,28 +101,28 @@ auto reshape_factors(const ir::Shape& from, const ir::Shape& to) {
   std::vector<std::tuple<int64_t, int32_t, int64_t, int32_t, int64_t>> found;
   const ir::Rule rule = ir::view_rule(ir::contiguous(from, 1), ir::contiguous(to, 1));
   found.reserve(rule.factors.size());
-  for (const auto& [size, operands, results] : rule.factors) {
-    found.emplace_back(size, operands[0].dim, operands[0].inner, results[0].dim, results[0].inner);
+  for (const ir::Factor& factor : rule.factors) {
+    const ir::Place in = factor.operands[0];
+    const ir::Place out = factor.results[0];
+    found.emplace_back(factor.size, in.dim, in.inner, out.dim, out.inner);
   }
   return found;
 }
 
 void bind_graph(py::module_& module) {
-  const auto rule = [](const ir::Graph& graph, ir::NodeId id) -> const ir::Rule& {
-    return graph.node(id).signature->rule;
-  };
-  py::class_<ir::Graph>(module, "Graph", py::module_local())
+  py::class_<TrackedGraph>(module, "Graph", py::module_local())
       .def(py::init<>())
       .def("add_input", add_input)
       .def("add_node", add_node)
-      .def("batch", [](const ir::Graph& graph,
-                       ir::ValueId id) { return to_python(graph.value(id).batch[0]); })
+      .def("batch", [](const TrackedGraph& of,
+                       ir::ValueId id) { return to_python(of.tracker.track(id).mark[0]); })
       .def("lacks_rule",
-           [](const ir::Graph& graph, ir::NodeId id) { return graph.node(id).lacks_rule; })
-      .def("cut_for_result", [rule](const ir::Graph& graph, ir::NodeId id, size_t result,
-                                    const PyLayout& layout) {
-        return to_python(rule(graph, id).cut_for_result(result, to_layout(layout)));
-      });
+           [](const TrackedGraph& of, ir::NodeId id) { return of.tracker.choice(id).lacks_rule; })
+      .def("cut_for_result",
+           [](const TrackedGraph& of, ir::NodeId id, size_t result, const PyLayout& layout) {
+             return to_python(
+                 of.graph.node(id).signature->rule.cut_for_result(result, to_layout(layout)));
+           });
   module.def("reshape_factors", reshape_factors);
 }
 
@@ -145,20 +154,25 @@ void bind_plan(py::module_& module) {
       .def_readonly("least_bytes", &plan::Plan::least_bytes)
       .def_readonly("peak_bytes", &plan::Plan::peak_bytes)
       .def("roots", [](const plan::Plan& plan) { return plan.program->roots; })
-      .def("steps", [list](const plan::Plan& plan) { return list(plan.steps); })
+      .def("steps", [list](const plan::Plan& plan) { return list(plan.script.steps); })
       .def("sweeps",
            [list](const plan::Plan& plan) {
              py::list sweeps;
-             for (const plan::Sweep& sweep : plan.sweeps) {
-               sweeps.append(py::make_tuple(sweep.rows, sweep.micro_batch, list(sweep.steps)));
+             for (int32_t index = 0; const plan::Sweep& sweep : plan.sweeps) {
+               sweeps.append(py::make_tuple(sweep.rows, sweep.micro_batch,
+                                            list(plan.writer().write(index++).steps)));
              }
              return sweeps;
            })
       .def("ops",
            [](const plan::Plan& plan) {
              py::list ops;
-             for (const plan::Op& op : plan.program->ops) {
-               ops.append(py::make_tuple(op.kind, to_python(op.cut), op.operands, op.first_result));
+             for (const plan::OpId id : plan.program->op_ids()) {
+               const plan::Op& op = plan.program->ops[id];
+               const auto operands = plan.program->operands[id];
+               ops.append(py::make_tuple(op.kind, to_python(op.cut),
+                                         std::vector(operands.begin(), operands.end()),
+                                         op.first_result));
              }
              return ops;
            })
@@ -191,11 +205,16 @@ void bind_step(py::module_& module) {
       .def("to_json", &Report::to_json)
       .def("to_table", &Report::to_table);
   py::class_<Step>(module, "Step", py::module_local())
-      .def(py::init<const ir::Graph&, std::vector<ir::ValueId>, Step::Sites>(),
+      .def(py::init<const TrackedGraph&, std::vector<ir::ValueId>, Step::Sites>(),
            py::keep_alive<1, 2>())
-      .def("nodes", [](const Step& step) { return step.subgraph().nodes(); })
-      .def("cut",
-           [](const Step& step, ir::NodeId id) { return to_python(step.subgraph().cut(id)); })
+      .def("cuts",
+           [](const Step& step) {
+             py::dict cuts;
+             for (const auto& [id, cut] : step.cuts()) {
+               cuts[py::int_(id)] = to_python(cut);
+             }
+             return cuts;
+           })
       .def("plan", &Step::plan, py::call_guard<py::gil_scoped_release>())
       .def("start_report", &Step::start_report)
       .def("finish_report", &Step::finish_report)

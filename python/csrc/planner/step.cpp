@@ -18,11 +18,29 @@ int64_t without_remainder(int64_t rows, int64_t micro_batch) {
 }  // namespace
 
 ir::ValueId value_of(const plan::Slot& slot) {
-  return dynamic_cast<const NodeSignature&>(*slot.signature).first_result + slot.result;
+  return dynamic_cast<const NodeSignature&>(slot.signature->origin()).first_result + slot.result;
+}
+
+Step::Step(const TrackedGraph& graph, const std::vector<ir::ValueId>& roots, Sites sites)
+    : graph_(graph),
+      step_(passes::extract(graph.graph, graph.tracker, roots, {})),
+      sites_(std::move(sites)) {
+  step_.graph.number_sources();
+}
+
+std::vector<std::pair<ir::NodeId, ir::Cut>> Step::cuts() const {
+  passes::Cuts cuts(step_.graph);
+  cuts.follow_marks(/*slides=*/false, /*is_batch=*/true);
+  cuts.gather_early(/*computing=*/false);
+  std::vector<std::pair<ir::NodeId, ir::Cut>> found;
+  for (ir::NodeId id = step_.leaf_count; id < step_.graph.node_count(); ++id) {
+    found.emplace_back(step_.old_nodes[id], cuts.cut(id));
+  }
+  return found;
 }
 
 plan::Plan Step::plan(const plan::Limits& limits) const {
-  plan::Plan plan = plan::make_plan(subgraph_, roots_, limits);
+  plan::Plan plan = plan::make_plan(step_.graph, limits, dialect_);
   for (plan::Sweep& sweep : plan.sweeps) {
     if (sweep.micro_batch != limits.micro_batch) {
       sweep.micro_batch = without_remainder(sweep.rows, sweep.micro_batch);
@@ -32,14 +50,14 @@ plan::Plan Step::plan(const plan::Limits& limits) const {
 }
 
 Explainer Step::explain(const plan::Plan& plan) const {
-  return {subgraph_, plan,
-          [this](ir::NodeId id) { return std::apply(describe_site, sites_(id)); }};
+  return {step_.graph, plan,
+          [this](ir::NodeId id) { return std::apply(describe_site, sites_(step_.old_nodes[id])); }};
 }
 
 Report Step::start_report(bool strict) const {
   Report report;
-  for (const ir::NodeId id : subgraph_.nodes()) {
-    if (subgraph_.graph().node(id).lacks_rule) {
+  for (const ir::NodeId id : step_.old_nodes) {
+    if (graph_.tracker.choice(id).lacks_rule) {
       const auto [name, where] = sites_(id);
       add_whole_op(report, name, where, strict);
     }
@@ -48,7 +66,7 @@ Report Step::start_report(bool strict) const {
 }
 
 void Step::finish_report(Report& report, const plan::Plan& plan) const {
-  explain(plan).add_to(report, 0, "");
+  explain(plan).add_to(report, {}, "");
   report.recompute_ratio = plan.plain_work > 0 ? plan.work / plan.plain_work : 1;
 }
 
@@ -64,7 +82,7 @@ std::optional<std::string> Step::cost_warning(const plan::Plan& plan, const plan
   if (!is_costly(plan, limits)) {
     return std::nullopt;
   }
-  return explain(plan).cost_warning(roots_, limits, budget, /*has_spill=*/false);
+  return explain(plan).cost_warning(limits, dialect_, budget, /*has_spill=*/false);
 }
 
 }  // namespace wholebatch::python

@@ -10,6 +10,7 @@
 
 #include "common/explain.h"
 #include "common/limits.h"
+#include "passes/extract.h"
 #include "plan/plan.h"
 
 namespace wholebatch::python {
@@ -22,16 +23,27 @@ struct NodeSignature : ir::Signature {
 /// The graph's value that a slot holds. For a term of a total, it is the sum that the term is for.
 ir::ValueId value_of(const plan::Slot& slot);
 
+/// A graph in which the batch is followed as it grows.
+struct TrackedGraph {
+  TrackedGraph() = default;
+  TrackedGraph(const TrackedGraph&) = delete;
+  TrackedGraph& operator=(const TrackedGraph&) = delete;
+  ~TrackedGraph() = default;
+
+  ir::Graph graph;
+  passes::Tracker tracker{graph, graph.marks()};
+};
+
 /// What some roots need of a graph, and the plans for it.
 class Step {
  public:
   /// Gives a node's name and the user's line.
   using Sites = std::function<std::pair<std::string, std::string>(ir::NodeId)>;
 
-  Step(const ir::Graph& graph, std::vector<ir::ValueId> roots, Sites sites)
-      : roots_(std::move(roots)), subgraph_(graph, roots_), sites_(std::move(sites)) {}
+  Step(const TrackedGraph& graph, const std::vector<ir::ValueId>& roots, Sites sites);
 
-  const plan::Subgraph& subgraph() const { return subgraph_; }
+  /// The nodes that it needs, each with its cut along the batch.
+  std::vector<std::pair<ir::NodeId, ir::Cut>> cuts() const;
   plan::Plan plan(const plan::Limits& limits) const;
 
   /// A report that has only its whole ops. Throws if there is one and `strict`.
@@ -46,8 +58,9 @@ class Step {
  private:
   Explainer explain(const plan::Plan& plan) const;
 
-  std::vector<ir::ValueId> roots_;
-  plan::Subgraph subgraph_;
+  const TrackedGraph& graph_;
+  passes::Extract step_;
+  passes::Dialect dialect_{.has_second_tier = false};
   Sites sites_;
 };
 

@@ -216,12 +216,13 @@ class Subgraph:
         self.graph = graph
         self.roots = roots
         self.step = _planner.Step(graph.core, [*roots, *graph.effects], site)
-        self.nodes = [graph.node(index) for index in self.step.nodes()]
+        cuts = self.step.cuts()
+        self.nodes = [graph.node(index) for index in cuts]
         self.cuts: dict[int, Cut | None] = {}
         #: The layout of each value that is computed a micro-batch at a time.
         self.splits: dict[Value, Layout] = {}
         for node in self.nodes:
-            fields = self.step.cut(node.index)
+            fields = cuts[node.index]
             cut = self.cuts[node.index] = None if fields is None else Cut(*fields)
             layouts = zip(node.results, node.result_layouts(cut), strict=True)
             self.splits.update({value: layout for value, layout in layouts if layout})

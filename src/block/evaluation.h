@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+#include "passes/extract.h"
+#include "plan/plan.h"
+
+namespace wholebatch {
+
+using Values = std::vector<ir::ValueId>;
+
+/// A part of the recorded graph, with the plan that computes it.
+struct Evaluation {
+  /// In the recorded graph.
+  Values roots;
+  passes::Extract step;
+  plan::Limits limits;
+  std::shared_ptr<const plan::Plan> plan;
+};
+
+}  // namespace wholebatch

@@ -1,0 +1,179 @@
+#include "block/launcher.h"
+
+#include <mutex>
+
+#include "aten/internals.h"
+
+namespace wholebatch {
+namespace {
+
+/// Cached plans that took more memory than predicted, so that later steps need not find out again.
+class Overruns {
+ public:
+  static Overruns& get() {
+    static Overruns overruns;
+    return overruns;
+  }
+
+  void add(const std::shared_ptr<const plan::Plan>& plan, int64_t limit, int64_t needed) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(entries_, [](const Entry& entry) { return entry.plan.expired(); });
+    entries_.push_back({plan, limit, needed});
+  }
+
+  /// What the plan was found to need, if that was under at least this limit.
+  std::optional<int64_t> find(const std::shared_ptr<const plan::Plan>& plan, int64_t limit) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
+      return entry.plan.lock() == plan && limit <= entry.limit;
+    });
+    return found == entries_.end() ? std::nullopt : std::optional(found->needed);
+  }
+
+ private:
+  struct Entry {
+    std::weak_ptr<const plan::Plan> plan;
+    int64_t limit;
+    int64_t needed;
+  };
+
+  std::mutex mutex_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace
+
+plan::Limits Launcher::limits_for(const Values& roots, std::span<const ir::NodeId> effects) const {
+  if (options_.spill == run::kSpillToHost && account_.device().is_cpu()) {
+    throw std::invalid_argument(
+        "wholebatch: spill=\"host\" moves values off a GPU, and this step runs on the CPU. Name a "
+        "folder.");
+  }
+  const bool is_shared = peers_ != nullptr && peers_->shares_any(roots, effects);
+  return {account_.room(), options_.micro_batch.value_or(INT64_MAX), options_.spill.has_value(),
+          device_code(account_.device()), is_shared ? &peers_->spread() : nullptr};
+}
+
+std::shared_ptr<const plan::Plan> Launcher::plan_for(const Evaluation& evaluation,
+                                                     plan::Refusal refusal) const {
+  return plan::cached_plan(evaluation.step.graph, evaluation.limits,
+                           trace_.dialect(evaluation.step), refusal);
+}
+
+bool Launcher::try_to_fit(Evaluation& evaluation) {
+  evaluation.plan = plan_for(evaluation, plan::Refusal::Quick);
+  return evaluation.limits.sharing != nullptr ? peers_->all_agree(evaluation.plan->fits)
+                                              : evaluation.plan->fits;
+}
+
+run::Bindings Launcher::bind(const passes::Extract& step) {
+  const KernelScope scope;
+  run::Bindings bindings;
+  record::Inputs::Checked checked;
+  for (const ir::ValueId leaf : std::span(step.old_values).first(step.leaf_count)) {
+    const bool is_own_rows = peers_ != nullptr && peers_->own_rows().contains(leaf);
+    const ir::ValueId id = is_own_rows ? peers_->own_rows().at(leaf) : leaf;
+    const TensorType type = trace_.type(id);
+    if (const run::Data* held = held_.find(id)) {
+      bindings.leaves.push_back(*held);
+    } else if (type.geometry.numel() == 0) {
+      bindings.leaves.push_back({allocate(type.geometry, type.element), nullptr});
+    } else {
+      bindings.leaves.push_back({trace_.inputs().fetch(id, type, checked), nullptr, is_own_rows});
+    }
+  }
+  bindings.scalars.reserve(step.old_nodes.size());
+  for (const ir::NodeId id : step.old_nodes) {
+    bindings.scalars.push_back(trace_.scalars(id));
+  }
+  return bindings;
+}
+
+std::vector<at::Tensor> Launcher::execute(const Evaluation& evaluation,
+                                          const run::Bindings& bindings) {
+  const plan::Plan& plan = *evaluation.plan;
+  const auto with = [&](run::Exchange* exchange) {
+    return run::execute(plan, bindings,
+                        {account_.memory(), plan.spilled_bytes > 0 ? held_.spill() : nullptr,
+                         [&] { frontend_.poll(); }, exchange});
+  };
+  if (evaluation.limits.sharing != nullptr) {
+    return peers_->run(plan, account_.device(), with);
+  }
+  std::vector<at::Tensor> data;
+  frontend_.run_unlocked([&] { data = with(nullptr); });
+  return data;
+}
+
+/// Gives it a plan with a lower peak, if there is one.
+bool Launcher::shrink(Evaluation& evaluation) const {
+  const int64_t failed = evaluation.plan->peak_bytes;
+  evaluation.limits.bytes = failed - failed / 4;
+  auto smaller = plan_for(evaluation, plan::Refusal::Explained);
+  if (!smaller->fits) {
+    evaluation.limits.bytes = smaller->least_bytes;
+    smaller = plan_for(evaluation, plan::Refusal::Quick);
+  }
+  if (!smaller->fits || smaller->peak_bytes >= failed) {
+    return false;
+  }
+  evaluation.plan = std::move(smaller);
+  return true;
+}
+
+// Kernel workspace is an estimate. If the allocator refuses, the run has changed nothing, and is
+// repeated with a smaller plan. The sequence of plans is fixed, so the result is too.
+std::vector<at::Tensor> Launcher::launch(Evaluation& evaluation, const std::string& cause,
+                                         bool rehearse) {
+  reporter_.note_whole_ops(evaluation.step);
+  if (!evaluation.plan || !evaluation.plan->fits) {
+    evaluation.plan = plan_for(evaluation, plan::Refusal::Explained);
+  }
+  if (!evaluation.plan->fits) {
+    throw reporter_.does_not_fit(evaluation);
+  }
+  if (rehearse) {
+    reporter_.note_evaluation(evaluation, cause, account_.spent());
+    return {};
+  }
+  const run::Bindings bindings = bind(evaluation.step);
+  if (evaluation.limits.sharing != nullptr) {
+    peers_->compare(evaluation.step, *evaluation.plan, bindings);
+  }
+  const int64_t spent = account_.spent();
+  const int64_t room = account_.budget() - spent;
+  while (true) {
+    std::optional<int64_t> needed = Overruns::get().find(evaluation.plan, room);
+    std::exception_ptr out_of_memory;
+    const run::OverrunWatch watch;
+    try {
+      if (!needed) {
+        std::vector<at::Tensor> data = execute(evaluation, bindings);
+        reporter_.note_evaluation(evaluation, cause, spent);
+        return data;
+      }
+    } catch (const run::Overrun& overrun) {
+      needed = overrun.needed() - account_.memory().used();
+      Overruns::get().add(evaluation.plan, room, *needed);
+    } catch (const c10::OutOfMemoryError&) {
+      out_of_memory = std::current_exception();
+    } catch (const std::exception&) {
+      if (!watch.needed()) {
+        throw;
+      }
+      needed = room;
+      Overruns::get().add(evaluation.plan, room, room);
+    }
+    if (shrink(evaluation)) {
+      continue;
+    }
+    if (!needed) {
+      std::rethrow_exception(out_of_memory);
+    }
+    // The run ended at the first allocation that was refused, and more were to come.
+    throw account_.error(spent + *needed + *needed / 4, "the kernels' workspace on a single row",
+                         "Raise the budget.");
+  }
+}
+
+}  // namespace wholebatch

@@ -1,0 +1,47 @@
+#pragma once
+
+// Planning one evaluation and running it, again with a smaller plan if it overruns.
+
+#include "block/held.h"
+#include "dist/peers.h"
+#include "plan/planner.h"
+
+namespace wholebatch {
+
+class Launcher {
+ public:
+  Launcher(const Options& options, record::Trace& trace, Account& account, Reporter& reporter,
+           Held& held, Frontend& frontend)
+      : options_(options),
+        trace_(trace),
+        account_(account),
+        reporter_(reporter),
+        held_(held),
+        frontend_(frontend) {}
+
+  /// With peers, what owes anything to the batch is computed together with them.
+  void set_peers(dist::Peers* peers) { peers_ = peers; }
+
+  plan::Limits limits_for(const Values& roots, std::span<const ir::NodeId> effects) const;
+  /// Gives it a plan. Returns whether that fits, on every process that takes part.
+  bool try_to_fit(Evaluation& evaluation);
+  /// Throws BudgetError if it does not fit. With `rehearse`, only reports what it would take.
+  std::vector<at::Tensor> launch(Evaluation& evaluation, const std::string& cause, bool rehearse);
+
+ private:
+  std::shared_ptr<const plan::Plan> plan_for(const Evaluation& evaluation,
+                                             plan::Refusal refusal) const;
+  run::Bindings bind(const passes::Extract& step);
+  std::vector<at::Tensor> execute(const Evaluation& evaluation, const run::Bindings& bindings);
+  bool shrink(Evaluation& evaluation) const;
+
+  const Options& options_;
+  record::Trace& trace_;
+  Account& account_;
+  Reporter& reporter_;
+  Held& held_;
+  Frontend& frontend_;
+  dist::Peers* peers_ = nullptr;
+};
+
+}  // namespace wholebatch

@@ -1,0 +1,110 @@
+#include "block/selections.h"
+
+#include "passes/ties.h"
+#include "plan/planner.h"
+
+namespace wholebatch {
+namespace {
+
+/// Which values of the recorded graph a step's comparisons see.
+class Compared {
+ public:
+  Compared(const passes::Extract& step, bool with_outsiders_only)
+      : step_(step), compared_(passes::find_compared(step.graph, with_outsiders_only)) {}
+
+  bool has(ir::ValueId id) const {
+    return step_.new_values[id] != ir::kNone && compared_[step_.new_values[id]];
+  }
+  bool computes(ir::ValueId id) const {
+    return has(id) && !step_.graph.value(step_.new_values[id]).is_known;
+  }
+
+ private:
+  const passes::Extract& step_;
+  std::vector<bool> compared_;
+};
+
+}  // namespace
+
+bool Selections::forget_stale(const passes::Extract& step) {
+  if (held_.selections().empty()) {
+    return false;
+  }
+  const Compared compared(step, /*with_outsiders_only=*/false);
+  Values stale;
+  std::ranges::copy_if(held_.selections(), std::back_inserter(stale), [&](ir::ValueId id) {
+    return compared.has(id) &&
+           std::ranges::any_of(passes::selected_from(trace_.graph(), id, false),
+                               [&](ir::ValueId source) { return compared.computes(source); });
+  });
+  std::ranges::for_each(stale, [&](ir::ValueId id) { held_.forget(id); });
+  return !stale.empty();
+}
+
+Values Selections::sources_of_read(const Values& values) {
+  Values sources;
+  for (const ir::ValueId id : values) {
+    std::ranges::copy(passes::selected_from(trace_.graph(), id, /*through_several=*/true),
+                      std::back_inserter(sources));
+  }
+  if (trace_.has_batch()) {  // Whole values are held, or else computed as before.
+    std::erase_if(sources, [&](ir::ValueId id) { return !trace_.batch(id); });
+  }
+  // One that is held was found in other micro-batches.
+  const auto is_new_source = [&](ir::ValueId id) {
+    return !sources_.contains(id) && std::ranges::find(sources, id) != sources.end();
+  };
+  for (const ir::ValueId id : sources.empty() ? Values() : held_.selections()) {
+    if (std::ranges::any_of(passes::selected_from(trace_.graph(), id, false), is_new_source)) {
+      held_.forget(id);
+    }
+  }
+  return sources;
+}
+
+const plan::MicroBatches& Selections::micro_batches(const passes::Extract& step,
+                                                    const plan::Limits& limits) {
+  if (sources_.empty()) {
+    micro_batches_.clear();
+  }
+  micro_batches_.merge(plan::cautious_micro_batches(step.graph, limits));
+  return micro_batches_;
+}
+
+void Selections::note_read(const Values& sources, bool is_repeatable) {
+  for (const ir::ValueId id : sources) {
+    sources_.try_emplace(id, true).first->second &= is_repeatable;
+  }
+}
+
+std::optional<plan::MicroBatches> Selections::required_by(const passes::Extract& step) const {
+  std::optional<plan::MicroBatches> required;
+  if (!sources_.empty()) {
+    const Compared compared(step, /*with_outsiders_only=*/true);
+    for (const auto& [id, is_repeatable] : sources_) {
+      if (compared.computes(id)) {
+        required = is_repeatable ? micro_batches_ : throw cannot_repeat();
+      }
+    }
+  }
+  return required;
+}
+
+std::runtime_error Selections::cannot_repeat() {
+  return std::runtime_error(
+      "wholebatch: a maximum, minimum or other selected element was read, as by item() or numpy(), "
+      "and the values that it was found among are compared later. They no longer fit in the "
+      "micro-batches in which it was found, and in others they could round differently and miss "
+      "it. Compare with the tensor itself and read it after the block, or pass a small "
+      "micro_batch.");
+}
+
+void Selections::renumber(const Values& renumbered) {
+  for (const auto& [old, is_repeatable] : std::exchange(sources_, {})) {
+    if (renumbered[old] != ir::kNone) {
+      sources_.emplace(renumbered[old], is_repeatable);
+    }
+  }
+}
+
+}  // namespace wholebatch

@@ -1,0 +1,38 @@
+#pragma once
+
+// Note [Ties]
+// The gradient of a maximum asks where `x == x.max()`, and a user may ask where `x >= median(x)`.
+// Kernels round by the size of their operands, so if `x` is computed again in other pieces, nothing
+// may equal the maximum. A tie is such a value: one that a comparison sees both directly and
+// through a selection. It is kept true in one of two ways.
+//
+// - All sweeps cut alike, so `x` has the same bits each time. That is free, but needs kernels that
+//   repeat themselves, and sweeps that neither nest nor slide.
+// - `protect_ties`: what is selected within a row is selected again beside the comparison. If it is
+//   selected across rows, `x` is computed once and kept whole.
+//
+// A selection that outlives its evaluation is the evaluator's concern. See
+// Note [Selections that last].
+
+#include <vector>
+
+#include "passes/cuts.h"
+
+namespace wholebatch::passes {
+
+/// Whether a value that is needed selects among or compares split values. Any tie has one.
+bool may_have_ties(const Cuts& cuts);
+
+/// Returns whether it has pinned a value.
+bool protect_ties(Cuts& cuts);
+
+/// For each value, whether a comparison sees its elements. `with_outsiders_only` counts only the
+/// comparisons with a number, a constant or an input, which is how a value that was read can
+/// return.
+std::vector<bool> find_compared(const Graph& graph, bool with_outsiders_only);
+
+/// The values still to be computed among whose elements a value was selected, if it shows a
+/// selection. Operators with several inputs show theirs only if `through_several`.
+std::vector<ValueId> selected_from(const Graph& graph, ValueId id, bool through_several);
+
+}  // namespace wholebatch::passes

@@ -1,0 +1,28 @@
+#include "plan/problem.h"
+
+namespace wholebatch::plan {
+
+Problem::Problem(Program of, const Sharing* sharing)
+    : program(std::make_shared<const Program>(std::move(of))),
+      costs(op_costs(*program)),
+      schedule(std::make_shared<const Schedule>(make_schedule(*program, costs))),
+      sharing(sharing),
+      workspace(sharing != nullptr ? sharing->workspace(*program, schedule->sweeps)
+                                   : std::vector<Sharing::Workspace>(schedule->sweeps.size())) {
+  for (const OpId id : program->op_ids()) {
+    if (program->ops[id].kind == Op::Kind::Compute) {
+      plain_work += costs[id].work;
+      plain_cost += costs[id].work + kSecondsPerCall;
+    }
+  }
+}
+
+int64_t Problem::own_bytes(SlotId id) const {
+  const Slot& slot = program->slots[id];
+  if (sharing == nullptr || !slot.split) {
+    return slot.bytes;
+  }
+  return (slot.bytes + slot.split.rows - 1) / slot.split.rows * own(slot.split.rows).count;
+}
+
+}  // namespace wholebatch::plan

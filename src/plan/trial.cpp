@@ -1,0 +1,22 @@
+#include "plan/trial.h"
+
+#include <atomic>
+
+namespace wholebatch::plan {
+namespace {
+
+// NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
+std::atomic<uint64_t> seed{0};
+std::atomic<bool> batch_slides{false};
+// NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
+
+}  // namespace
+
+void set_trial(Trial trial) {
+  seed = trial.seed;
+  batch_slides = trial.batch_slides;
+}
+
+Trial trial() { return {seed, batch_slides}; }
+
+}  // namespace wholebatch::plan
