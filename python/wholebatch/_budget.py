@@ -131,9 +131,11 @@ os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 def _guarded_by(clean_up: Callable[[Any, BaseException], None]) -> Callable[[Method], Method]:
     """If the method raises, `clean_up` runs to its end, wherever and however often Ctrl-C comes."""
-    return lambda method: cast(
-        Method, functools.update_wrapper(_C.GuardedMethod(method, clean_up), method)
-    )
+
+    def guard(method: Method) -> Method:
+        return cast(Method, functools.update_wrapper(_C.GuardedMethod(method, clean_up), method))
+
+    return guard
 
 
 _parsed = functools.lru_cache(_C.Amount.parse)
