@@ -1,11 +1,13 @@
 """Runs a step as plain PyTorch and inside a block, from the same state, and compares the two."""
 
+import contextlib
 import copy
 from collections.abc import Mapping
 
 import torch
 
 import wholebatch as wb
+from wholebatch import _C
 
 #: What the order of floating-point sums may change, as a share of a tensor's largest element.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5}
@@ -62,6 +64,16 @@ def _assert_close(found, wanted, tolerance, path):
     torch.testing.assert_close(
         found, wanted, rtol=0, atol=tolerance * scale, equal_nan=True, msg=lambda m: f"{path}: {m}"
     )
+
+
+@contextlib.contextmanager
+def random_plans(seed):
+    """Has the planner draw its axes, nesting, recomputation and micro-batches from a seed."""
+    _C.set_trial(seed + 1)
+    try:
+        yield
+    finally:
+        _C.set_trial()
 
 
 def run_step(step, *args, seed=0, **options):

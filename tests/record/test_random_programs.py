@@ -5,7 +5,7 @@ import torch
 
 import wholebatch as wb
 from programs import ERRORS, SHARES_WITH_DRAWS, execute, make_inputs, strides_of, write_program
-from support import assert_same, named_leaves, snapshot
+from support import assert_same, named_leaves, random_plans, snapshot
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore")]
 
@@ -19,7 +19,7 @@ ROWS = (2, 3, 4, 5, 6, 8, 7, 1, 4, 12, 5)
 
 def pytest_generate_tests(metafunc):
     first, count = (metafunc.config.getoption(name) for name in ("--first-program", "--programs"))
-    share = 1 if "any_micro_batch" in metafunc.function.__name__ else 4
+    share = 1 if metafunc.function.__name__.startswith("test_any_") else 4
     metafunc.parametrize("seed", range(first, first + count // share))
 
 
@@ -57,6 +57,17 @@ def test_any_micro_batch_gives_the_plain_result(seed):
         assert_same_outcome(actual, expected)
 
 
+def test_any_axes_and_nesting_give_the_plain_result(seed, tmp_path):
+    rows = ROWS[seed % len(ROWS)]
+    source = write_program(seed, rows)
+    print(source)
+    expected, _ = outcome(source, make_inputs(seed, rows), enabled=False)
+    for trial, spill in enumerate((None, tmp_path)):
+        with random_plans(2 * seed + trial):
+            actual, _ = outcome(source, make_inputs(seed, rows), spill=spill)
+        assert_same_outcome(actual, expected)
+
+
 def test_an_exception_undoes_a_program(seed):
     source = write_program(seed, rows=6)
     print(source)
@@ -90,6 +101,9 @@ def test_draws_are_those_of_pytorch_or_else_the_same_in_any_plan(seed):
         expected, _ = outcome(source, make_inputs(seed, rows), **first)
         actual, _ = outcome(source, make_inputs(seed, rows), micro_batch=2, **second)
         assert_same_outcome(actual, expected)
+    with random_plans(seed):
+        actual, _ = outcome(source, make_inputs(seed, rows))
+    assert_same_outcome(actual, expected)
 
 
 def test_the_tightest_budget_gives_the_plain_result_and_tighter_ones_change_nothing(seed, tmp_path):
