@@ -1,8 +1,9 @@
 """What a block does about PyTorch's own wrappers of a model: compiled, transformed or parallel."""
 
+import contextlib
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -98,3 +99,14 @@ def resume_compiling(user: object) -> None:
         if not _EagerStance.users and _EagerStance.before is not None:
             eval_frame._stance = _EagerStance.before
             _EagerStance.before = None
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Runs compiled functions as a block would."""
+    user = object()
+    try:
+        stop_compiling(user)
+        yield
+    finally:
+        resume_compiling(user)

@@ -96,11 +96,16 @@ BudgetError Reporter::does_not_fit(const Evaluation& evaluation) const {
                         explain(evaluation).hungriest(), advice);
 }
 
-void Reporter::warn() {
-  if (rows_ < 0) {
+void Reporter::warn_if_idle() {
+  constexpr double kRounding = 1.001;
+  if (rows_ < 0 && report_.sweeps.empty() && work_ <= kRounding * plain_work_ &&
+      report_.spilled_bytes == 0) {
     frontend_.warn(
         "wholebatch: this block split nothing. Pass the batch through wholebatch.split inside it.");
   }
+}
+
+void Reporter::warn() {
   if (const auto doubt = account_.doubt(); doubt && !options_.rehearsal) {
     frontend_.warn(*doubt);
   }

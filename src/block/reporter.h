@@ -32,6 +32,8 @@ class Reporter {
 
   /// Warnings can throw, so they come before anything is applied.
   void warn();
+  /// Once the last evaluation is noted: if no batch was marked, and the planner saved nothing.
+  void warn_if_idle();
   Report finish(int64_t graph_bytes);
 
  private:

@@ -67,6 +67,7 @@ Report report_of(BlockParts& parts) {
 
 /// The last moment at which the block can fail, on all processes or on none.
 void last_check(BlockParts& parts) {
+  parts.reporter.warn_if_idle();
   parts.frontend.poll_now();
   if (!parts.peers) {
     return;

@@ -7,11 +7,16 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include <cmath>
+
 #include "kernels/channels.h"
 #include "kernels/ops.h"
 
 namespace wholebatch::ops {
 namespace {
+
+/// Deviations from an infinity would turn an infinite mean into NaN.
+double shift_near(double value) { return std::isfinite(value) ? value : 0; }
 
 /// Adds up the deviations from `shift` and their squares.
 template <class T>
@@ -43,6 +48,7 @@ void channel_moments(const at::Tensor& self, double* out) {
     double sum = 0;
     double squares = 0;
     for (int pass = 0; pass < (std::is_same_v<T, double> ? 2 : 1); ++pass) {
+      mean = shift_near(mean);
       add_deviations(data, planes, mean, sum, squares);
       mean += sum / count;
     }
@@ -77,6 +83,7 @@ void column_moments(const T* data, int64_t rows, int64_t columns, double* out) {
     double* squares = means + columns;
     std::copy_n(data + begin, width, means);
     for (int pass = 0; pass < (std::is_same_v<T, double> ? 2 : 1); ++pass) {
+      std::transform(means, means + width, means, shift_near);
       std::fill_n(sums, width, 0);
       std::fill_n(squares, width, 0);
       for (int64_t row = 0; row < rows; ++row) {
@@ -151,7 +158,7 @@ at::Tensor moments_kernel(const at::Tensor& self, at::IntArrayRef dims) {
   // Two passes. The second also finds what rounding took from the first one's mean.
   const at::Tensor deviations =
       self.to(deviation_dtype(self), /*non_blocking=*/false, /*copy=*/true);
-  const at::Tensor rough = deviations.mean(dims, /*keepdim=*/true);
+  const at::Tensor rough = deviations.mean(dims, /*keepdim=*/true).nan_to_num_(0, 0, 0);
   deviations.sub_(rough);
   const at::Tensor rest = deviations.sum(dims).to(at::kDouble) / count;
   out[0].fill_(count);
@@ -177,7 +184,7 @@ void merge_moments(const at::Tensor& total, const at::Tensor& part) {
   const at::Tensor gap = part[1] - total[1];
   const at::Tensor share = part[0] / (total[0] + part[0]);
   total[2].add_(part[2]).addcmul_(gap.square() * share, total[0]);
-  total[1].addcmul_(gap, share);
+  total[1].add_((gap * share).where(gap.isfinite(), part[1]));
   total[0].add_(part[0]);
 }
 

@@ -106,7 +106,31 @@ class Grouper {
     }
   }
 
+  /// Whether the barrier gathers what only later sweeps compute anyway, as where the user's own
+  /// checkpointing repeats a layer in the backward pass.
+  bool gathers_for_later(OpId barrier, int32_t latest) const {
+    if (program_.ops[barrier].kind != Op::Kind::Gather) {
+      return false;
+    }
+    for (OpId id = barrier; !program_.inputs[id].empty();) {
+      const Slot& input = program_.slots[program_.inputs[id][0]];
+      if (!input.split || level_[input.op] != level_[barrier]) {
+        return false;
+      }
+      id = input.op;
+      if (runs_at_[id] != kNever) {
+        return runs_at_[id] > latest;
+      }
+    }
+    return false;
+  }
+
   int32_t best_level(OpId barrier, int32_t latest) {
+    const std::set<int32_t>& levels = has_sweep_[program_.ops[barrier].axis];
+    if (const auto after = levels.upper_bound(latest);
+        after != levels.begin() && gathers_for_later(barrier, latest)) {
+      return *std::prev(after);
+    }
     std::map<int32_t, double> shared;
     std::vector<OpId> stack{barrier};
     for (int earlier = 0; !stack.empty() && earlier < kLookBack;) {
@@ -128,7 +152,6 @@ class Grouper {
       return std::ranges::max_element(shared, {}, [](const auto& entry) { return entry.second; })
           ->first;
     }
-    const std::set<int32_t>& levels = has_sweep_[program_.ops[barrier].axis];
     return !levels.empty() && *levels.begin() <= latest ? *levels.begin() : level_[barrier];
   }
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import wholebatch as wb
-from support import TOLERANCE, assert_exact, assert_same, run_step
+from support import TOLERANCE, assert_exact, assert_same, random_plans, run_step
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -341,6 +341,17 @@ def test_dropout_drawn_by_counter_is_the_same_in_a_quarter_of_the_plain_peak(bui
     assert_same(actual, expected, case.tolerance)
     assert tight.counter_draws > 0
     assert tight.peak_bytes <= roomy.unsplit_bytes // 4
+
+
+@every_model
+def test_a_model_is_the_same_along_any_axes(build, device, request):
+    case = build(7, dropout=0.2)
+    args = case.on(device)
+    expected, _ = run_step(case.step, *args)
+    for seed in range(max(2, request.config.getoption("--programs") // 100)):
+        with random_plans(seed):
+            actual, _ = run_step(case.step, *args)
+        assert_same(actual, expected, case.tolerance)
 
 
 @every_model

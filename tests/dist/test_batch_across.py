@@ -547,6 +547,8 @@ def check_programs(group, seeds):
                     names[name].requires_grad_(inputs[name].requires_grad)
                 result = wb.keep((execute(source, names), names))
             outcomes.append(snapshot(result=result))
+        if rows <= group.size():  # Single rows do not say how the dimensions of a batch lie.
+            outcomes = [{k: v for k, v in each.items() if "strides" not in k} for each in outcomes]
         try:
             assert_same(outcomes[1], outcomes[0], 1e-8)
         except AssertionError as error:

@@ -73,3 +73,64 @@ def test_indices_alone_leave_each_sweep_its_own_micro_batch():
         F.cross_entropy(logits, y).backward()
     assert 0 < correct < len(y)
     assert len({sweep.micro_batch for sweep in run.report.sweeps}) > 1
+
+
+@torch.library.custom_op("test_ties::jitter", mutates_args=())
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    """Rounds by the number of rows, as real kernels may."""
+    return x * (1 + 2.0**-51 * (len(x) % 7))
+
+
+jitter.register_fake(torch.empty_like)
+jitter.register_autograd(lambda ctx, grad: grad)
+wb.register_rule(jitter, "x:. -> .")
+
+
+def logged_slice(h):
+    largest = h[1:].amax(0)
+    assert largest.sum().item()
+    return largest.sum()
+
+
+def held_then_read(h):
+    largest = h.max()
+    assert (largest * h.detach().mean()).sum().item()
+    return (h * (h == largest.item())).sum()
+
+
+OUTLIVING = {
+    "slice": logged_slice,
+    "number": lambda h: (h * (h == h.max().item())).sum(),
+    "difference": lambda h: (h * (h - h.min().item() == 0)).sum(),
+    "list": lambda h: (h * (h >= torch.tensor(h.amax(0).tolist()))).sum(),
+    "stack": lambda h: (h * (h == torch.stack([h.max(), h.min()]).tolist()[1])).sum(),
+    "held": held_then_read,
+}
+
+
+@pytest.mark.parametrize("name", OUTLIVING)
+def test_a_maximum_that_outlives_its_evaluation_is_found_again(name, float64):
+    def step(model, x):
+        loss = OUTLIVING[name](jitter(model(wb.split(x))))
+        ballast = torch.arange(60_000)  # The exit has less room than the read had.
+        loss.backward()
+        return ballast
+
+    model = nn.Sequential(nn.Linear(21, 501), nn.ReLU(), nn.Linear(501, 37))
+    for index in range(4):
+        assert_exact(
+            step, model, torch.randn(900 + 17 * index, 21), memory=2_000_000 + 10**5 * index
+        )
+
+
+def test_a_maximum_that_cannot_be_found_again_is_refused(float64):
+    def step(small, large, x, read):
+        hidden = small(wb.split(x))
+        large(hidden * (hidden == read(hidden.max()))).sum().backward()
+
+    large = nn.Sequential(nn.Linear(4, 2000), nn.Tanh(), nn.Linear(2000, 1))
+    args = nn.Linear(4, 4), large, torch.randn(900, 4)
+    with pytest.raises(RuntimeError, match="Compare with the tensor itself"), wb.budget("2MiB"):
+        step(*args, torch.Tensor.item)
+    assert_exact(step, *args, torch.Tensor.item, memory="2MiB", micro_batch=20)
+    assert_exact(step, *args, lambda largest: largest.item() and largest, memory="2MiB")

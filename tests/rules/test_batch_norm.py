@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import wholebatch as wb
+from support import assert_exact
 
 SHAPES = {
     "1d": (nn.BatchNorm1d, (11, 3)),
@@ -95,3 +96,12 @@ def test_a_single_value_for_each_channel_is_refused_as_in_pytorch():
     with pytest.raises(ValueError, match="more than 1 value"), wb.budget():
         norm(wb.split(torch.randn(1, 3)))
     assert norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("shape", [(7, 2), (7, 5), (7, 2, 40)])
+@pytest.mark.parametrize("row", [0, 6])
+def test_an_infinite_sample_gives_an_infinite_running_mean(shape, row, float64):
+    x = torch.randn(shape)
+    x[row, 0] = torch.inf
+    norm = torch.nn.BatchNorm1d(shape[1])
+    assert_exact(lambda norm, x: norm(wb.split(x)), norm, x, micro_batch=3)
