@@ -1,16 +1,21 @@
-"""How long planning takes, the first time and from the cache.
+"""How long planning takes, the first time and from the cache, and how that grows with the step.
 
-python benchmarks/planning.py
+    python benchmarks/planning.py
+
+Needs Linux, for the resident set.
 """
 
+import multiprocessing
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from measure import peak_mebibytes
 from models import ResNet, conv4
 from torch import Tensor
 
@@ -28,6 +33,46 @@ def planning_seconds(step: Callable[..., None], batch: tuple[Tensor, ...], **opt
 
     wb.plan(timed, *batch, **options)
     return time.perf_counter() - recorded
+
+
+def normalise(hidden: Tensor, weight: Tensor) -> Tensor:
+    return F.batch_norm(hidden @ weight, None, None, training=True).tanh()
+
+
+def balance(hidden: Tensor, weight: Tensor) -> Tensor:
+    """One iteration of Sinkhorn's algorithm."""
+    hidden = hidden - hidden.logsumexp(0, keepdim=True)
+    return hidden - hidden.logsumexp(1, keepdim=True)
+
+
+def plan_chain(layer: Callable[[Tensor, Tensor], Tensor], count: int) -> tuple[float, float]:
+    """Seconds and MiB for a chain of barriers, in a quarter of the memory that it takes unsplit."""
+    warnings.simplefilter("ignore")
+    weight, x = torch.empty(32, 32, requires_grad=True), torch.empty(100_000, 32)
+
+    def step(x: Tensor, layers: int = count) -> None:
+        hidden = x @ weight
+        for _ in range(layers):
+            hidden = layer(hidden, weight)
+        hidden.square().mean().backward()
+
+    memory = wb.plan(lambda x: step(x, 3), x, memory="1GiB").unsplit_bytes * count // 12
+    seconds: list[float] = []
+    grown = peak_mebibytes(lambda: seconds.append(planning_seconds(step, (x,), memory=memory)))
+    return seconds[0], grown
+
+
+def print_growth() -> None:
+    print(f"\n{'':<14}{'layers':>8}{'seconds':>9}{'MiB':>7}")
+    context = multiprocessing.get_context("spawn")
+    for name, layer in (("BatchNorm", normalise), ("Sinkhorn", balance)):
+        figures = []
+        for count in (300, 3000):
+            with ProcessPoolExecutor(1, context) as fresh:  # No plan is cached, and no heap is used.
+                figures.append(fresh.submit(plan_chain, layer, count).result())
+            print(f"{name:<14}{count:>8}{figures[-1][0]:>9.2f}{figures[-1][1]:>7.1f}")
+        time_ratio, memory_ratio = (large / small for small, large in zip(*figures, strict=True))
+        print(f"{'':<14}{'10 x':>8}{time_ratio:>7.1f} x{memory_ratio:>5.1f} x")
 
 
 def main() -> None:
@@ -57,6 +102,7 @@ def main() -> None:
                 )
                 case = f"{name:<30}{memory:>8}{'yes' if spill else 'no':>7}"
                 print(f"{case}{first:>7.2f} s{cached:>7.2f} s")
+    print_growth()
 
 
 if __name__ == "__main__":

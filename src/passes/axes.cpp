@@ -51,6 +51,7 @@ std::vector<Family> largest_families(const Cuts& cuts) {
     }
   }
   std::vector<Family> families;
+  families.reserve(by_shape.size());
   for (auto& [sizes, family] : by_shape) {
     families.push_back(std::move(family));
   }

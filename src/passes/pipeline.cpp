@@ -7,8 +7,10 @@
 namespace wholebatch::passes {
 
 CutGraph run_passes(const Graph& graph, const Strategy& strategy, const Dialect& dialect) {
+  const char* other = strategy.marks.empty() ? "uncut\n" : "along another axis\n";
+  const char* along = strategy.is_batch ? "along the batch\n" : other;
   const auto after = [&](std::string_view pass, const auto& result) {
-    dump(pass, [&] { return to_string(result, dialect.lines); });
+    dump(pass, [&] { return along + to_string(result, dialect.lines); });
     if (should_verify()) {
       verify(result);
     }

@@ -8,7 +8,7 @@ namespace {
 std::string details_of(const Program& program, Step step, const Lines& lines) {
   const auto describe = [&](SlotId id) {
     const Slot& slot = program.slots[id];
-    return " %" + std::to_string(id) + ir::to_string(slot.type().geometry.sizes) + " " +
+    return " $" + std::to_string(id) + ir::to_string(slot.type().geometry.sizes) + " " +
            std::to_string(slot.type().geometry.bytes()) + " B";
   };
   if (!step.runs_op()) {
@@ -16,7 +16,7 @@ std::string details_of(const Program& program, Step step, const Lines& lines) {
   }
   std::string text;
   for (const SlotId input : program.inputs[step.id]) {
-    text += " %" + std::to_string(input);
+    text += " $" + std::to_string(input);
   }
   text += " ->";
   for (const SlotId slot : program.results(step.id)) {

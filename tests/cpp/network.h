@@ -19,6 +19,7 @@ class Network {
   explicit Network(int32_t rows) : rows_(rows) {}
 
   ValueId batch(int64_t width) { return input(rows_, width, {0, rows_, 1}); }
+  ValueId unmarked(int64_t width) { return input(rows_, width, {}); }
   ValueId weight(int64_t width) { return input(1, width, {}); }
 
   /// Works row by row. `flops` is for each element of the result.
@@ -33,6 +34,12 @@ class Network {
   }
 
   ValueId plus(ValueId a, ValueId b) { return add("add", {a, b}, 1, width(a), 0, true); }
+
+  /// Says how the newest value comes from its operands, and returns it.
+  ValueId relate(ValueId id, ir::Signature::Relation relation) {
+    newest_->results[0].relation = relation;
+    return id;
+  }
 
   int64_t width(ValueId id) const { return graph_.type(id).geometry.sizes[1]; }
   const ir::Graph& graph() const { return graph_; }
@@ -90,6 +97,7 @@ class Network {
   ValueId add(const std::string& name, const std::vector<ValueId>& operands, int64_t rows,
               int64_t width, double flops, bool linear = false) {
     const auto signature = std::make_shared<ir::Signature>();
+    newest_ = signature.get();
     signature->name = name;
     signature->operands.resize(operands.size());
     signature->results = {{.geometry = ir::contiguous({rows, width}, sizeof(float))}};
@@ -106,6 +114,7 @@ class Network {
 
   int32_t rows_;
   ir::Graph graph_;
+  ir::Signature* newest_ = nullptr;
 };
 
 }  // namespace wholebatch::testing

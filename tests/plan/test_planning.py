@@ -173,3 +173,32 @@ def test_workspace_that_was_not_predicted_is_met_with_smaller_micro_batches():
     torch.testing.assert_close(total, 2 * x.sum())
     assert run.report.peak_bytes <= 4 * MIB
     assert run.report.sweeps[0].micro_batch < 1024
+
+
+def test_graphs_and_plans_are_dumped_with_the_users_lines(monkeypatch, capfd):
+    monkeypatch.setenv("WHOLEBATCH_DUMP", "follow,plan")
+    with wb.budget(micro_batch=5):
+        total = wb.split(torch.ones(13, 3)).tanh().sum()
+    dump = capfd.readouterr().err
+    assert total > 0
+    assert {line for line in dump.splitlines() if "===" in line} == {
+        "=== after follow",
+        "=== after plan",
+    }
+    assert f"%1[13, 3] 156 B = aten::tanh(%0)  cut 13@0  {__file__}:" in dump
+    assert "sweep 13 by 5\n  run aten::tanh $0 -> $1[13, 3] 156 B" in dump
+
+
+def test_finished_work_is_released(float64):
+    def step(model, x):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(300):
+            optimizer.zero_grad()
+            hidden = model(wb.split(x))
+            (hidden.square().mean() + hidden.amax()).backward()
+            optimizer.step()
+            assert hidden.sum().item()
+
+    model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+    report = assert_exact(step, model, torch.randn(40, 2), micro_batch=16, tolerance=1e-8)
+    assert report.graph_bytes < 1 << 20
