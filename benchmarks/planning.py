@@ -68,7 +68,7 @@ def print_growth() -> None:
     for name, layer in (("BatchNorm", normalise), ("Sinkhorn", balance)):
         figures = []
         for count in (300, 3000):
-            with ProcessPoolExecutor(1, context) as fresh:  # No plan is cached, and no heap is used.
+            with ProcessPoolExecutor(1, context) as fresh:  # Its heap has no slack yet.
                 figures.append(fresh.submit(plan_chain, layer, count).result())
             print(f"{name:<14}{count:>8}{figures[-1][0]:>9.2f}{figures[-1][1]:>7.1f}")
         time_ratio, memory_ratio = (large / small for small, large in zip(*figures, strict=True))

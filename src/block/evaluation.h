@@ -16,6 +16,8 @@ struct Evaluation {
   passes::Extract step;
   plan::Limits limits;
   std::shared_ptr<const plan::Plan> plan;
+  /// It must take the micro-batches of an earlier read. See Note [Selections that last].
+  bool repeats_read = false;
 };
 
 }  // namespace wholebatch

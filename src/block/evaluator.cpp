@@ -106,11 +106,13 @@ std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std
 
   std::erase_if(trace_.effects(),
                 [&](ir::NodeId id) { return std::ranges::binary_search(effects, id); });
+  const Values unfit = selections_.earlier_sources();
   selections_.note_read(sources, is_repeatable);
   for (size_t i = 0; i < data.size(); ++i) {
     const ir::ValueId id = evaluation.roots[i];
     const bool holds = i >= values.size() || std::ranges::binary_search(holdable, id);
-    if (holds && !trace_.graph().value(id).is_known) {
+    if (holds && !trace_.graph().value(id).is_known &&
+        !(trace_.batch(id) && std::ranges::binary_search(unfit, id))) {
       held_.hold(id, data[i]);
     }
   }
@@ -157,13 +159,17 @@ Evaluation Evaluator::prepare(Values roots, std::span<const ir::NodeId> effects)
     step = trace_.extract(roots, effects);
   }
   plan::Limits limits = launcher_.limits_for(roots, effects);
-  limits.fixed = selections_.required_by(step);
-  return {std::move(roots), std::move(step), std::move(limits), nullptr};
+  auto required = selections_.required_by(step);
+  const bool repeats_read = required.has_value();
+  if (repeats_read) {
+    limits.fixed = std::move(required);
+  }
+  return {std::move(roots), std::move(step), std::move(limits), nullptr, repeats_read};
 }
 
 std::vector<at::Tensor> Evaluator::launch(Evaluation& evaluation, const std::string& cause,
                                           bool rehearse) {
-  if (evaluation.limits.fixed && !launcher_.try_to_fit(evaluation)) {
+  if (evaluation.repeats_read && !launcher_.try_to_fit(evaluation)) {
     evaluation.limits.fixed.reset();
     if (launcher_.try_to_fit(evaluation)) {
       throw Selections::cannot_repeat();

@@ -20,7 +20,7 @@ Values Held::worth_holding(const passes::Extract& step, const Values& live) cons
   cuts.follow_marks(/*slides=*/false, /*is_batch=*/true);
   int64_t room = INT64_MAX;
   int64_t largest = INT64_MAX;
-  if (!trace_.has_batch()) {
+  if (!trace_.has_batch() && options_.batch_across == nullptr) {  // Peers must hold the same.
     room = account_.budget() / kHeldShare;
     largest = room / kHeldShare;
     std::ranges::for_each(data_ | std::views::keys,
@@ -46,7 +46,7 @@ Values Held::worth_holding(const passes::Extract& step, const Values& live) cons
 }
 
 void Held::hold(ir::ValueId id, at::Tensor data) {
-  if (!passes::selected_from(trace_.graph(), id, /*through_several=*/false).empty()) {
+  if (!passes::selected_from(trace_.graph(), id).empty()) {
     selections_.push_back(id);
   }
   data_[id] = {std::move(data)};
@@ -71,23 +71,22 @@ void Held::clear() {
 
 std::vector<bool> Held::keep_reachable(Values roots) {
   const ir::Graph& graph = trace_.graph();
-  std::vector<bool> is_selection(graph.value_count());
-  std::ranges::for_each(selections_, [&](ir::ValueId id) { is_selection[id] = true; });
   std::vector<bool> reachable(graph.value_count());
-  while (!roots.empty()) {
-    graph.walk(std::exchange(roots, {}), [&](ir::ValueId id) {
-      if (reachable[id]) {
-        return false;
-      }
-      if (is_selection[id]) {
-        std::ranges::copy(graph.operands(graph.value(id).node), std::back_inserter(roots));
-      }
-      reachable[id] = true;
-      return true;
-    });
-  }
-  std::erase_if(data_, [&](const auto& entry) { return !reachable[entry.first]; });
+  const auto reach = [&](ir::ValueId id) {
+    const bool is_new = !reachable[id];
+    reachable[id] = true;
+    return is_new;
+  };
+  graph.walk(roots, reach);
+  // One that only another selection needs stays as it is, or a running maximum would keep the
+  // graph of every step.
   std::erase_if(selections_, [&](ir::ValueId id) { return !reachable[id]; });
+  roots.clear();
+  for (const ir::ValueId id : selections_) {
+    std::ranges::copy(graph.operands(graph.value(id).node), std::back_inserter(roots));
+  }
+  graph.walk(roots, reach);
+  std::erase_if(data_, [&](const auto& entry) { return !reachable[entry.first]; });
   return reachable;
 }
 

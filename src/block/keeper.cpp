@@ -1,5 +1,7 @@
 #include "block/keeper.h"
 
+#include <unordered_set>
+
 namespace wholebatch {
 namespace {
 
@@ -29,6 +31,19 @@ std::vector<ir::ValueId> Keeper::due() const {
   if (journal_.gradients().empty()) {
     std::erase_if(wanted.optional,
                   [](const record::Tracked* tracked) { return tracked->differentiates_batch; });
+  }
+  if (!trace_.has_batch()) {  // Nothing marks its activations, so only their size tells.
+    constexpr int64_t kSmall = 4096;
+    std::unordered_set<const record::Tracked*> gradients;
+    for (const at::Tensor& gradient : journal_.gradients()) {
+      gradients.insert(storages_.find(gradient));
+    }
+    const auto is_activation = [&](const record::Tracked* tracked) {
+      return tracked->birth == record::Tracked::Birth::Inside && !gradients.contains(tracked) &&
+             tracked->segments[0].span.size() > kSmall;
+    };
+    std::erase_if(wanted.required, is_activation);
+    std::erase_if(wanted.large, is_activation);
   }
   std::vector<ir::ValueId> values =
       values_of(joined(joined(wanted.required, wanted.large), wanted.optional));

@@ -50,8 +50,13 @@ plan::Limits Launcher::limits_for(const Values& roots, std::span<const ir::NodeI
         "folder.");
   }
   const bool is_shared = peers_ != nullptr && peers_->shares_any(roots, effects);
-  return {account_.room(), options_.micro_batch.value_or(INT64_MAX), options_.spill.has_value(),
-          device_code(account_.device()), is_shared ? &peers_->spread() : nullptr};
+  plan::Limits limits{account_.room(), options_.micro_batch.value_or(INT64_MAX),
+                      options_.spill.has_value(), device_code(account_.device()),
+                      is_shared ? &peers_->spread() : nullptr};
+  if (peers_ != nullptr && !is_shared) {
+    limits.fixed.emplace();  // Each process computes these alone, and all must get the same bits.
+  }
+  return limits;
 }
 
 std::shared_ptr<const plan::Plan> Launcher::plan_for(const Evaluation& evaluation,

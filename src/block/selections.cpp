@@ -34,7 +34,7 @@ bool Selections::forget_stale(const passes::Extract& step) {
   Values stale;
   std::ranges::copy_if(held_.selections(), std::back_inserter(stale), [&](ir::ValueId id) {
     return compared.has(id) &&
-           std::ranges::any_of(passes::selected_from(trace_.graph(), id, false),
+           std::ranges::any_of(passes::selected_from(trace_.graph(), id),
                                [&](ir::ValueId source) { return compared.computes(source); });
   });
   std::ranges::for_each(stale, [&](ir::ValueId id) { held_.forget(id); });
@@ -44,21 +44,30 @@ bool Selections::forget_stale(const passes::Extract& step) {
 Values Selections::sources_of_read(const Values& values) {
   Values sources;
   for (const ir::ValueId id : values) {
-    std::ranges::copy(passes::selected_from(trace_.graph(), id, /*through_several=*/true),
-                      std::back_inserter(sources));
+    std::ranges::copy(passes::selected_from(trace_.graph(), id), std::back_inserter(sources));
   }
-  if (trace_.has_batch()) {  // Whole values are held, or else computed as before.
-    std::erase_if(sources, [&](ir::ValueId id) { return !trace_.batch(id); });
+  if (trace_.has_batch()) {  // What is whole and comes from the batch is held after this read.
+    std::erase_if(sources, [&](ir::ValueId id) { return !trace_.batch(id) && trace_.is_work(id); });
   }
   // One that is held was found in other micro-batches.
   const auto is_new_source = [&](ir::ValueId id) {
     return !sources_.contains(id) && std::ranges::find(sources, id) != sources.end();
   };
   for (const ir::ValueId id : sources.empty() ? Values() : held_.selections()) {
-    if (std::ranges::any_of(passes::selected_from(trace_.graph(), id, false), is_new_source)) {
+    if (std::ranges::any_of(passes::selected_from(trace_.graph(), id), is_new_source)) {
       held_.forget(id);
     }
   }
+  return sources;
+}
+
+Values Selections::earlier_sources() const {
+  Values sources;
+  std::ranges::copy(sources_ | std::views::keys, std::back_inserter(sources));
+  for (const ir::ValueId id : held_.selections()) {
+    std::ranges::copy(passes::selected_from(trace_.graph(), id), std::back_inserter(sources));
+  }
+  std::ranges::sort(sources);
   return sources;
 }
 

@@ -27,6 +27,9 @@ class Selections {
 
   /// The values among which these were selected, if that matters once they have been read.
   Values sources_of_read(const Values& values);
+  /// In order, the values among which earlier evaluations have selected. One that was computed
+  /// again since may have rounded otherwise, and must not be held.
+  Values earlier_sources() const;
   /// The micro-batches for a read with such sources. `step` computes no more than what is read.
   const plan::MicroBatches& micro_batches(const passes::Extract& step, const plan::Limits& limits);
   /// `is_repeatable` is whether the read did take those micro-batches.

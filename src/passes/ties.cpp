@@ -28,11 +28,30 @@ int input_count(const Graph& graph, NodeId id) {
   return count;
 }
 
+/// For each value, whether it shows the elements of one that a selection sees. No tie lies behind
+/// any other.
+std::vector<bool> find_leads(const Graph& graph) {
+  std::vector<bool> leads(graph.value_count());
+  const auto for_shown = [&](ValueId id, auto act) {
+    if (shows_operands(relation_of(graph, id))) {
+      graph.for_inputs(graph.value(id).node, [&](size_t, ValueId operand) { act(operand); });
+    }
+  };
+  for (ValueId id = graph.value_count(); id-- > 0;) {
+    const bool is_seen = leads[id] || relation_of(graph, id) == Relation::Selects;
+    for_shown(id, [&](ValueId operand) { leads[operand] = leads[operand] || is_seen; });
+  }
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    for_shown(id, [&](ValueId operand) { leads[id] = leads[id] || leads[operand]; });
+  }
+  return leads;
+}
+
 /// Walks back from one comparison, to the latest values that it sees in both ways.
 class TieFinder {
  public:
-  TieFinder(Cuts& cuts, std::vector<ValueId>& pinned)
-      : cuts_(cuts), graph_(cuts.graph()), pinned_(pinned) {}
+  TieFinder(Cuts& cuts, const std::vector<bool>& leads_to_tie, std::vector<ValueId>& pinned)
+      : cuts_(cuts), graph_(cuts.graph()), leads_to_tie_(leads_to_tie), pinned_(pinned) {}
 
   void run(NodeId comparison) && {
     pass_on(comparison, {.directly = true});
@@ -61,6 +80,9 @@ class TieFinder {
 
   void pass_on(NodeId id, Sight sight) {
     graph_.for_inputs(id, [&](size_t index, ValueId value) {
+      if (!leads_to_tie_[value]) {
+        return;
+      }
       Sight& seen = open_[value];
       direct_ += sight.directly && !std::exchange(seen.directly, true) ? 1 : 0;
       seen.selected |= sight.selected;
@@ -78,6 +100,7 @@ class TieFinder {
 
   Cuts& cuts_;
   const Graph& graph_;
+  const std::vector<bool>& leads_to_tie_;
   std::vector<ValueId>& pinned_;
   std::map<ValueId, Sight> open_;
   /// How many open values are seen directly.
@@ -107,6 +130,7 @@ bool may_have_ties(const Cuts& cuts) {
 bool protect_ties(Cuts& cuts) {
   const Graph& graph = cuts.graph();
   std::vector<ValueId> pinned;
+  const std::vector<bool> leads_to_tie = find_leads(graph);
   std::vector<bool> shows_selection(graph.value_count());
   for (const NodeId id : graph.nodes()) {
     bool sees_selection = false;
@@ -116,7 +140,7 @@ bool protect_ties(Cuts& cuts) {
       shows_selection[result] =
           relation == Relation::Selects || (relation == Relation::Follows && sees_selection);
       if (relation == Relation::Compares && sees_selection) {
-        TieFinder(cuts, pinned).run(id);
+        TieFinder(cuts, leads_to_tie, pinned).run(id);
       }
     }
   }
@@ -154,25 +178,26 @@ std::vector<bool> find_compared(const Graph& graph, bool with_outsiders_only) {
   return compared;
 }
 
-std::vector<ValueId> selected_from(const Graph& graph, ValueId id, bool through_several) {
+std::vector<ValueId> selected_from(const Graph& graph, ValueId id) {
+  // What is compared lies close behind the selection, as `abs(x)` and `x` do for a norm.
+  constexpr int kReach = 4;
   std::vector<ValueId> found;
-  // Each value, with whether a selection lies between it and `id`.
-  std::set<std::pair<ValueId, bool>> open{{id, false}};
+  // Each value, with how many more operators to follow. Zero until a selection has been passed.
+  std::set<std::pair<ValueId, int>> open{{id, 0}};
   while (!open.empty()) {
-    const auto [value, is_behind] = open.extract(std::prev(open.end())).value();
-    if (graph.value(value).is_known && is_behind) {
-      continue;
-    }
-    if (is_behind) {
-      found.push_back(value);
-    }
+    const auto [value, reach] = open.extract(std::prev(open.end())).value();
     const NodeId node = graph.value(value).node;
     const Relation relation = relation_of(graph, value);
-    const bool passes = (through_several && !is_behind) || input_count(graph, node) == 1;
-    if (relation == Relation::Selects || (relation == Relation::Follows && passes)) {
-      graph.for_inputs(node, [&, is_behind = is_behind](size_t, ValueId operand) {
-        open.emplace(operand, is_behind || relation == Relation::Selects);
-      });
+    const bool joins_several = relation == Relation::Follows && input_count(graph, node) > 1;
+    if (graph.value(value).is_known && (reach > 0 || (joins_several && value != id))) {
+      continue;
+    }
+    if (reach > 0 && (found.empty() || found.back() != value)) {
+      found.push_back(value);
+    }
+    if (relation == Relation::Selects || (relation == Relation::Follows && reach != 1)) {
+      const int next = relation == Relation::Selects ? kReach : std::max(reach - 1, 0);
+      graph.for_inputs(node, [&](size_t, ValueId operand) { open.emplace(operand, next); });
     }
   }
   return found;

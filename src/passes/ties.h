@@ -32,7 +32,7 @@ bool protect_ties(Cuts& cuts);
 std::vector<bool> find_compared(const Graph& graph, bool with_outsiders_only);
 
 /// The values still to be computed among whose elements a value was selected, if it shows a
-/// selection. Operators with several inputs show theirs only if `through_several`.
-std::vector<ValueId> selected_from(const Graph& graph, ValueId id, bool through_several);
+/// selection.
+std::vector<ValueId> selected_from(const Graph& graph, ValueId id);
 
 }  // namespace wholebatch::passes

@@ -45,7 +45,8 @@ struct Limits {
   int device = 0;
   /// Null if this process has all rows.
   const Sharing* sharing = nullptr;
-  /// If set, only the user's batch is cut, and into these sizes. See Note [Ties].
+  /// If set, the bits must not depend on the budget: only the user's batch is cut, and into these
+  /// sizes where it has one.
   std::optional<MicroBatches> fixed;
 };
 

@@ -103,8 +103,9 @@ std::unique_ptr<Search::Candidate> Search::make_candidate(passes::Strategy strat
   if (repeats_batch || changes_sweeps || (strategy.cuts_the_rest && !cut.cuts.respects_opaque())) {
     return nullptr;
   }
-  auto candidate =
-      std::make_unique<Candidate>(make_program(cut, limits_.device), limits_, moves, is_fine_);
+  auto candidate = std::make_unique<Candidate>(
+      make_program(cut, limits_.device, /*shares_totals=*/!limits_.fixed), limits_, moves,
+      is_fine_);
   candidate->nests = nests && depth_ + 1 < kMostDepth;
   return candidate;
 }

@@ -45,7 +45,9 @@ class Search {
   struct Row;
 
   /// Micro-batches that are fixed at all rows stand for the plan that cuts nothing.
-  bool cuts_batch() const { return depth_ == 0 && !(limits_.fixed && may_run_whole_); }
+  bool cuts_batch() const {
+    return depth_ == 0 && !(limits_.fixed && !limits_.fixed->empty() && may_run_whole_);
+  }
   std::unique_ptr<Candidate> make_candidate(passes::Strategy strategy, Moves moves, bool nests);
   Candidate& batch();
   std::vector<std::unique_ptr<Candidate>>& second_tier();

@@ -326,7 +326,7 @@ class Executor final : private Wholes {
 
   void compute(Step step, const Cover& cover) {
     const bool reduces = step.action == Action::Reduce;
-    if (reduces && cover.made.count > 0 && cover.made != cover.core) {
+    if (reduces && cover.made.count > 0 && (cover.made != cover.core || cover.terms.count > 0)) {
       // What it sums must not count the halo that its other results have.
       const auto dying = std::exchange(dying_, {});
       call(step.id, cover.core, cover.terms, /*reduces=*/true);

@@ -9,7 +9,8 @@ namespace wholebatch::testing {
 namespace {
 
 std::string text_after_passes(const ir::Graph& step, bool cuts_alike = true) {
-  const passes::Strategy strategy{.marks = step.marks(), .is_batch = true, .cuts_alike = cuts_alike};
+  const passes::Strategy strategy{
+      .marks = step.marks(), .is_batch = true, .cuts_alike = cuts_alike};
   return to_string(passes::run_passes(step, strategy, {}).cuts);
 }
 

@@ -150,3 +150,15 @@ def test_a_loss_over_labels_is_cut_with_its_logits():
 
     args = nn.Linear(8, 2000), torch.randn(2, 1000, 8), torch.randint(2000, (2, 1000))
     assert assert_exact(step, *args, memory="3MiB").recompute_ratio < 1.1
+
+
+@pytest.mark.parametrize("split", [wb.split, lambda x: x])
+def test_a_read_before_backward_holds_no_activations_of_a_single_row(split):
+    def step(model, x):
+        loss = model(split(x)).square().mean()
+        assert loss.item()
+        loss.backward()
+
+    layers = [layer for _ in range(12) for layer in (nn.Linear(128, 128), nn.Tanh())]
+    report = assert_exact(step, nn.Sequential(*layers), torch.randn(1, 300, 128), memory="5MiB")
+    assert report.breakdown.earlier_bytes < (5 << 20) // 8

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import wholebatch as wb
+from support import assert_exact
 
 MIB = 1 << 20
 quiet_about_cost = pytest.mark.filterwarnings("ignore:.*times the plain one")

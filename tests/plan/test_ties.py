@@ -98,7 +98,19 @@ def held_then_read(h):
     return (h * (h == largest.item())).sum()
 
 
+def of_two(combine):
+    def loss(h):
+        first, second = h * 1, h * -2
+        largest = combine([first.detach().max(), second.detach().max()])
+        assert (largest * h.detach().mean()).sum().item()
+        return (h * (first == largest)).sum() + (h * (second == largest)).sum()
+
+    return loss
+
+
 OUTLIVING = {
+    "maximum": of_two(lambda pair: torch.maximum(*pair)),
+    "stacked": of_two(lambda pair: torch.stack(pair).max()),
     "slice": logged_slice,
     "number": lambda h: (h * (h == h.max().item())).sum(),
     "difference": lambda h: (h * (h - h.min().item() == 0)).sum(),
