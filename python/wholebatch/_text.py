@@ -13,7 +13,9 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 def read_text(path: Path) -> str:
     """The file's text, with Unix line ends, composed accents and no byte order marks."""
     data = path.read_bytes()
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    )
     if found["encoding"] is None:
         raise ValueError("it is not text")
     text = io.TextIOWrapper(io.BytesIO(data), found["encoding"], errors="replace").read()

@@ -185,8 +185,8 @@ class Retainer::Search {
       });
     };
     std::ranges::for_each(ops, add_missing);
-    for (size_t next = 0; next < prelude.size(); ++next) {  // It grows on the way.
-      add_missing(prelude[next]);
+    for (size_t next = 0; next < prelude.size();) {  // It grows on the way.
+      add_missing(prelude[next++]);
     }
     std::ranges::sort(prelude);
     remakes_ += std::ssize(prelude);
@@ -336,7 +336,11 @@ class Retainer::Search {
   }
 
   /// Takes one step of a walk that has had `steps` already, if there is credit for it.
-  bool can_walk(int64_t steps) { return steps < kCredit || (credit_ > 0 && --credit_ >= 0); }
+  bool can_walk(int64_t steps) {
+    const bool pays = steps >= kCredit && credit_ > 0;
+    credit_ -= pays ? 1 : 0;
+    return steps < kCredit || pays;
+  }
 
   /// The later stages that read the slot, or recompute from it something that is missing.
   void find_uses(SlotId id) {

@@ -76,7 +76,7 @@ Search::Search(const Graph& graph, const Limits& limits, const passes::Dialect& 
       batch_rows_(passes::most_rows(graph)),
       may_run_whole_(limits.sharing == nullptr && !fixes_a_cut(limits) &&
                      batch_rows_ <= limits.micro_batch &&
-                     !(trial().batch_slides && limits.micro_batch < INT64_MAX)) {}
+                     (!trial().batch_slides || limits.micro_batch == INT64_MAX)) {}
 
 Search::~Search() = default;
 
@@ -94,8 +94,8 @@ const Plan& Search::unsplit() {
 }
 
 /// Null if the strategy cannot be used, or adds nothing.
-std::unique_ptr<Search::Candidate> Search::make_candidate(passes::Strategy strategy, Moves moves,
-                                                          bool nests) {
+std::unique_ptr<Search::Candidate> Search::make_candidate(const passes::Strategy& strategy,
+                                                          Moves moves, bool nests) {
   const passes::CutGraph cut = run_passes(graph_, strategy, dialect_);
   const bool repeats_batch = strategy.is_batch && strategy.cuts_the_rest && !cut.has_further_axes;
   // Processes may choose different candidates, and must have the same sweeps all the same.
@@ -128,9 +128,9 @@ std::vector<std::unique_ptr<Search::Candidate>>& Search::second_tier() {
   if (!dialect_.has_second_tier) {
     return candidates;
   }
-  const auto add = [&](passes::Strategy strategy) {
+  const auto add = [&](const passes::Strategy& strategy) {
     const Moves moves{.spills = limits_.may_spill, .remakes = true};
-    if (auto candidate = make_candidate(std::move(strategy), moves, /*nests=*/!limits_.fixed)) {
+    if (auto candidate = make_candidate(strategy, moves, /*nests=*/!limits_.fixed)) {
       candidates.push_back(std::move(candidate));
     }
   };

@@ -46,9 +46,10 @@ class Search {
 
   /// Micro-batches that are fixed at all rows stand for the plan that cuts nothing.
   bool cuts_batch() const {
-    return depth_ == 0 && !(limits_.fixed && !limits_.fixed->empty() && may_run_whole_);
+    return depth_ == 0 && (!limits_.fixed || limits_.fixed->empty() || !may_run_whole_);
   }
-  std::unique_ptr<Candidate> make_candidate(passes::Strategy strategy, Moves moves, bool nests);
+  std::unique_ptr<Candidate> make_candidate(const passes::Strategy& strategy, Moves moves,
+                                            bool nests);
   Candidate& batch();
   std::vector<std::unique_ptr<Candidate>>& second_tier();
   double second_tier_cost();

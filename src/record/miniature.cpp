@@ -29,7 +29,7 @@ ir::Geometry resized(ir::Geometry geometry, ir::Shape sizes) {
   std::vector<int> order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {},
-                    [&](int dim) { return std::pair(geometry.strides[dim], sizes[dim]); });
+                    [&](int dim) { return std::pair(geometry.strides[dim], geometry.sizes[dim]); });
   for (int64_t stride = 1; const int dim : order) {
     if (geometry.strides[dim] != 0) {
       geometry.strides[dim] = stride;

@@ -35,6 +35,11 @@ def test_text_is_read_however_it_was_saved(tmp_path, data):
     assert demo.read_lines(tmp_path / "text") == ["Ça va, naïve café?".encode(), b"second line"]
 
 
+def test_a_stray_byte_does_not_change_how_the_rest_is_read(tmp_path):
+    (tmp_path / "text").write_bytes(TEXT.encode() * 3 + b"\xff\n" + TEXT.encode())
+    assert demo.read_lines(tmp_path / "text")[-2] == "Ça va, naïve café?".encode()
+
+
 def test_the_only_accent_may_come_late_and_the_last_letter_may_be_cut(tmp_path):
     for end, wanted in [("café".encode("cp1252"), "café"), ("é é é".encode()[:-1], "é é \ufffd")]:
         (tmp_path / "text").write_bytes(b"plain words\n" * 30_000 + end)

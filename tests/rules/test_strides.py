@@ -70,3 +70,10 @@ def test_a_write_to_a_reshaped_lookup_goes_to_a_copy(float64):
         return rows.sum()
 
     assert_exact(step, torch.randn(5, 3), torch.randint(5, (6, 4)), micro_batch=2)
+
+
+def test_a_sum_with_overlapping_windows_has_the_plain_strides():
+    def strides(x):
+        return (torch.ones(1, 1, 2, 1) + wb.split(x).unfold(0, 2, 1)).stride()
+
+    assert_exact(strides, torch.randn(9, 4, 2), micro_batch=2)
