@@ -35,9 +35,9 @@ def test_text_is_read_however_it_was_saved(tmp_path, data):
     assert demo.read_lines(tmp_path / "text") == ["Ça va, naïve café?".encode(), b"second line"]
 
 
-def test_a_stray_byte_does_not_change_how_the_rest_is_read(tmp_path):
-    (tmp_path / "text").write_bytes(TEXT.encode() * 3 + b"\xff\n" + TEXT.encode())
-    assert demo.read_lines(tmp_path / "text")[-2] == "Ça va, naïve café?".encode()
+def test_a_file_that_no_encoding_can_read_whole_is_taken_for_damaged_utf8(tmp_path):
+    (tmp_path / "text").write_bytes(b"\xff\n" + "“naïve”\n".encode())
+    assert demo.read_lines(tmp_path / "text")[-1] == "“naïve”".encode()
 
 
 def test_the_only_accent_may_come_late_and_the_last_letter_may_be_cut(tmp_path):
