@@ -1,7 +1,5 @@
 #include "frontend.h"
 
-#include <algorithm>
-
 namespace wholebatch::python {
 
 namespace py = pybind11;
@@ -9,11 +7,8 @@ namespace py = pybind11;
 PythonFrontend::PythonFrontend(const py::object& hooks)
     : push_mode_(hooks.attr("push_mode")),
       pop_mode_(hooks.attr("pop_mode")),
-      warn_(hooks.attr("warn")) {
-  for (const py::handle folder : hooks.attr("library_folders")) {
-    library_folders_.push_back(folder.cast<py::str>());
-  }
-}
+      warn_(hooks.attr("warn")),
+      lines_(hooks.attr("is_library"), hooks.attr("backward_code")) {}
 
 void PythonFrontend::intercept(const std::function<void()>& body) {
   push_mode_();
@@ -61,27 +56,6 @@ void PythonFrontend::rethrow_interrupt() {
     }
     PyErr_Clear();
   }
-}
-
-std::string PythonFrontend::where() {
-  const auto own = [](auto* object) {
-    return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
-  };
-  for (py::object held = own(PyThreadState_GetFrame(PyThreadState_Get())); held;) {
-    auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
-    const py::object code = own(PyFrame_GetCode(frame));
-    const py::handle file = reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename;
-    const auto holds_file = [&](py::handle folder) {
-      return PyUnicode_Tailmatch(file.ptr(), folder.ptr(), 0, PY_SSIZE_T_MAX, /*prefix*/ -1) == 1;
-    };
-    if (std::ranges::none_of(library_folders_, holds_file)) {
-      // A file name need not be valid Unicode.
-      return file.attr("encode")("utf-8", "replace").cast<std::string>() + ":" +
-             std::to_string(PyFrame_GetLineNumber(frame));
-    }
-    held = own(PyFrame_GetBack(frame));
-  }
-  return "an autograd thread";
 }
 
 void PythonFrontend::warn(const std::string& message) { warn_(message); }

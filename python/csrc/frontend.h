@@ -4,8 +4,8 @@
 
 #include <chrono>
 #include <string>
-#include <vector>
 
+#include "lines.h"
 #include "wholebatch/frontend.h"
 
 namespace wholebatch::python {
@@ -20,15 +20,16 @@ class PythonFrontend final : public Frontend {
   void poll() override;
   void poll_now() override;
   void rethrow_interrupt() override;
-  std::string where() override;
+  std::string where() override { return lines_.current(); }
   void warn(const std::string& message) override;
+
+  Lines& lines() { return lines_; }
 
  private:
   pybind11::object push_mode_;
   pybind11::object pop_mode_;
   pybind11::object warn_;
-  /// Frames in files below these folders are not the user's.
-  std::vector<pybind11::str> library_folders_;
+  Lines lines_;
   std::chrono::steady_clock::time_point next_poll_;
 };
 

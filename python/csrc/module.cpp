@@ -72,6 +72,8 @@ class Engine {
     return block_.report();
   }
 
+  Lines& lines() { return frontend_.lines(); }
+
  private:
   PythonFrontend frontend_;
   Block block_;
@@ -90,6 +92,7 @@ auto in_turn(Result (Block::*method)(Arguments...)) {
 py::object dispatch(Engine& engine, py::handle overload, const py::tuple& args, py::handle kwargs) {
   const c10::OperatorHandle op = operator_of(overload);
   torch::jit::Stack stack = to_stack(op.schema(), args, kwargs);
+  engine.lines().note_operator();
   (*Engine::Turn(engine)).dispatch(op, stack);
   return to_python(std::move(stack));
 }

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import sys
 import types
 import warnings
@@ -64,10 +65,29 @@ def active_mode() -> DispatchMode | None:
     return None
 
 
+#: They run models and hold none, except for transformers in its folder `models`.
+_FRAMEWORKS = (
+    "accelerate|deepspeed|einops|keras|lightning|lightning_fabric|lightning_utilities|"
+    "pytorch_lightning|transformers(?!/models/)|trl"
+)
+_LIBRARY_FILE = re.compile(
+    "|".join(
+        (
+            *(re.escape(os.path.dirname(path) + os.sep) for path in (torch.__file__, __file__)),
+            re.escape(os.path.dirname(os.__file__) + os.sep) + "(?!.*-packages/)",
+            "<frozen ",
+            f".*-packages/(?:{_FRAMEWORKS})/",
+        )
+    )
+)
+
+
 class Hooks:
     """What the engine calls back."""
 
-    library_folders = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+    #: Whether a file's lines are neither the user's nor the model's.
+    is_library = staticmethod(functools.lru_cache(1024)(_LIBRARY_FILE.match))
+    backward_code = torch.autograd.graph._engine_run_backward.__code__
 
     def __init__(self, mode: DispatchMode) -> None:
         self.push_mode = functools.partial(torch._C._push_on_torch_dispatch_stack, mode)
@@ -75,7 +95,7 @@ class Hooks:
 
     def warn(self, message: str) -> None:
         frame, level = sys._getframe(), 1
-        while frame.f_back and frame.f_code.co_filename.startswith(self.library_folders):
+        while frame.f_back and self.is_library(frame.f_code.co_filename):
             frame, level = frame.f_back, level + 1
         warnings.warn(message, stacklevel=level)
 

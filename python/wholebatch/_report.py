@@ -78,9 +78,27 @@ class Report:
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws memory over the step into an image file, with the sweeps and the budget marked.
 
-        Needs matplotlib. The format follows the file's extension.
+        Below that are the parts of the predicted peak, and its largest tensors. Needs matplotlib.
+        The format follows the file's extension.
         """
-        draw(path, self._phases, self.budget_bytes, None if self.is_estimate else self.peak_bytes)
+        peak = self.breakdown
+        parts = {
+            "gradients and results": peak.gradient_bytes,
+            "accumulators": peak.accumulator_bytes,
+            "activations": peak.activation_bytes,
+            "copies of weights": peak.weight_copy_bytes,
+            "workspace": peak.workspace_bytes,
+            "graph": peak.graph_bytes,
+            "made earlier": peak.earlier_bytes,
+        }
+        draw(
+            path,
+            self._phases,
+            self.budget_bytes,
+            None if self.is_estimate else self.peak_bytes,
+            [(name, size) for name, size in parts.items() if size > 0],
+            [(f"{tensor.shape} from {tensor.cause}", tensor.bytes) for tensor in peak.largest],
+        )
 
     def __repr__(self) -> str:
         return self._table

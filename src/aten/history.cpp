@@ -1,6 +1,7 @@
 #include "aten/history.h"
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -55,6 +56,20 @@ bool descends_from(const at::Tensor& tensor, const HistoryEdge& edge) {
     return !found;
   });
   return found;
+}
+
+NodeBirth next_birth() { return {at::RecordFunction::currentThreadId(), next_sequence()}; }
+
+std::optional<NodeBirth> running_birth() {
+  const auto running = torch::autograd::get_current_node();
+  const Node* node = running.get();
+  // A write through a view gets this wrapper only after its operator has run.
+  if (const auto* write = dynamic_cast<const torch::autograd::CopySlices*>(node);
+      write != nullptr && write->fn) {
+    node = write->fn.get();
+  }
+  return node != nullptr ? std::optional(NodeBirth{node->thread_id(), node->sequence_nr()})
+                         : std::nullopt;
 }
 
 uint64_t next_sequence() { return at::sequence_number::peek(); }

@@ -24,6 +24,17 @@ std::optional<HistoryEdge> history_edge(const at::Tensor& tensor);
 /// Whether the tensor was computed from that edge.
 bool descends_from(const at::Tensor& tensor, const HistoryEdge& edge);
 
+/// When an autograd node was made: each thread numbers its own.
+struct NodeBirth {
+  uint64_t thread;
+  uint64_t sequence;
+};
+
+/// Of the next node that this thread makes.
+NodeBirth next_birth();
+/// Of the node that this thread is running in a backward pass, if any.
+std::optional<NodeBirth> running_birth();
+
 /// The sequence number of the next node that this thread makes.
 uint64_t next_sequence();
 /// Adds the nodes behind a tensor to `seen`. Returns how many were new to it, not counting those

@@ -10,6 +10,16 @@ namespace {
 
 /// Spending is rounded up to this share of the budget.
 constexpr int64_t kGranules = 256;
+/// See Note [Overdraft].
+constexpr int64_t kOverdraft = int64_t{32} << 20;
+
+/// A budget to try, for a step of which only a part is known.
+int64_t grown(int64_t needed, int64_t budget) {
+  constexpr int64_t kSmallBudget = int64_t{256} << 20;
+  const double bytes = std::max(1.5 * static_cast<double>(needed),
+                                (budget < kSmallBudget ? 4 : 2) * static_cast<double>(budget));
+  return bytes < 0x1p62 ? static_cast<int64_t>(bytes) : needed;
+}
 
 class ImaginaryMemory final : public run::Memory {
  public:
@@ -75,8 +85,18 @@ void Account::imagine_device() {
 
 void Account::set_budget(int64_t bytes) {
   budget_ = bytes;
-  memory_->set_limit(budget_ - overhead());
+  memory_->set_limit(budget_ - overhead() + (is_overdrawn() ? kOverdraft : 0));
 }
+
+void Account::overdraw(int64_t bytes, const std::string& what) {
+  most_needed_ = std::max(most_needed_, bytes);
+  if (!is_overdrawn()) {
+    overdrawn_by_ = what;
+    set_budget(budget_);
+  }
+}
+
+bool Account::is_exhausted() const { return spent() - deferred_bytes_ - kOverdraft > budget_; }
 
 void Account::set_graph_bytes(int64_t bytes) {
   if (device().is_cpu()) {
@@ -95,13 +115,24 @@ int64_t Account::peak() { return peak_ = std::max(peak_, memory_->take_peak() + 
 
 BudgetError Account::error(int64_t needed, const std::string& what,
                            const std::string& advice) const {
-  needed = std::max(needed, budget_) + 1;
+  needed = std::max({needed, most_needed_, budget_}) + 1;
   needed += needed / (kGranules / 2);  // So that it still fits after the rounding in `room`.
-  return budget_error(needed, budget_, owner_.empty() ? what : what + ", on " + owner_, advice);
+  std::string notes;
+  if (is_overdrawn()) {
+    needed += needed / 16;  // The step that was recorded differs a little from the real one.
+    notes += "\n  The budget first ran out for " + overdrawn_by_ + ".";
+  }
+  const int64_t to_try = is_step_closed_ ? needed : grown(needed, budget_);
+  if (to_try > needed) {
+    notes += "\n  The rest of the step is not known yet, so try " + format_bytes(to_try) + " (" +
+             std::to_string(to_try) + " bytes).";
+  }
+  const std::string whose = owner_.empty() ? what : what + ", on " + owner_;
+  return {budget_error(needed, budget_, whose, advice + notes).what(), to_try, budget_};
 }
 
 BudgetError Account::error(const run::Overrun& overrun, const std::string& what) const {
-  return error(overrun.needed() + overhead(), what,
+  return error(needed_by(overrun), what,
                "Raise the budget, or make large tensors before the block and pass them to "
                "wholebatch.split.");
 }

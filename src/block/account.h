@@ -10,6 +10,14 @@
 
 namespace wholebatch {
 
+// Note [Overdraft]
+// When the graph, or an operator that runs at once, goes over the budget, the rest of the step is
+// not known yet. So the block is overdrawn: it is sure to be refused, but goes on recording to
+// learn what the whole step needs. What would run at once becomes a node, whose bytes are only
+// counted. The graph and the small tensors may pass the budget by a fixed amount. Beyond that, and
+// wherever else a block is refused before its end, the figure is a multiple of the budget, so that
+// retries are few.
+
 /// A block's budget, and what has been spent of it. The computing device is the CPU until a tensor
 /// on an accelerator turns up.
 class Account {
@@ -33,9 +41,19 @@ class Account {
   /// The graph lives in host memory, so on a CPU it counts.
   void set_graph_bytes(int64_t bytes);
 
+  /// See Note [Overdraft]. `what` needed `bytes`, with all that is spent.
+  void overdraw(int64_t bytes, const std::string& what);
+  bool is_overdrawn() const { return !overdrawn_by_.empty(); }
+  /// Whether more is really in use than even an overdrawn block may have.
+  bool is_exhausted() const;
+  /// What operators would hold, had they run at once.
+  void set_deferred_bytes(int64_t bytes) { deferred_bytes_ = bytes; }
+  /// Nothing more will be recorded, so errors can speak for the whole step.
+  void close_step() { is_step_closed_ = true; }
+
   /// The part of `spent` that is the graph.
   int64_t overhead() const { return device().is_cpu() ? graph_bytes_ : 0; }
-  int64_t spent() const { return memory_->used() + overhead(); }
+  int64_t spent() const { return memory_->used() + deferred_bytes_ + overhead(); }
   /// What a plan may take. It is rounded down, so that near-equal steps share a cached plan.
   int64_t room() const;
   int64_t peak();
@@ -43,6 +61,10 @@ class Account {
   /// `needed` includes what is spent already. `what` needs it.
   BudgetError error(int64_t needed, const std::string& what, const std::string& advice) const;
   BudgetError error(const run::Overrun& overrun, const std::string& what) const;
+  /// All that would have been spent.
+  int64_t needed_by(const run::Overrun& overrun) const {
+    return overrun.needed() + deferred_bytes_ + overhead();
+  }
   /// A warning, if the budget is more than the device had free.
   std::optional<std::string> doubt() const;
 
@@ -57,7 +79,12 @@ class Account {
   int64_t free_at_entry_ = 0;
   int64_t budget_ = 0;
   int64_t graph_bytes_ = 0;
+  int64_t deferred_bytes_ = 0;
   int64_t peak_ = 0;
+  /// What first went over the budget, and the most that was needed since.
+  std::string overdrawn_by_;
+  int64_t most_needed_ = 0;
+  bool is_step_closed_ = false;
 };
 
 }  // namespace wholebatch

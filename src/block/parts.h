@@ -16,18 +16,19 @@ struct BlockParts {
   Frontend& frontend;
   Account account{options.memory};
   record::Trace trace{frontend};
-  record::Storages storages{trace};
+  /// Which leaves are still held depends on a process's own reads, and all must have one graph.
+  record::Storages storages{trace, /*shares_leaves=*/options.batch_across == nullptr};
   record::Journal journal;
   /// Null without `batch_across`, as `batches` is.
   std::unique_ptr<dist::Peers> peers =
       options.batch_across != nullptr
           ? std::make_unique<dist::Peers>(*options.batch_across, trace, frontend)
           : nullptr;
-  Enforcer enforcer{account, trace, storages, frontend};
+  Enforcer enforcer{account, trace, storages, frontend, /*may_overdraw=*/!peers};
   Keeper keeper{options, trace, storages, journal, account};
   Reporter reporter{options, trace, account, frontend};
   Evaluator evaluator{options, trace, storages, account, reporter, frontend};
-  Reads reads{account, reporter, evaluator, keeper, peers.get()};
+  Reads reads{account, enforcer, reporter, evaluator, keeper, peers.get()};
   record::Recorder recorder{trace, storages, journal, reads, frontend, options.random};
   std::unique_ptr<dist::GlobalBatches> batches;
 };

@@ -2,6 +2,7 @@
 
 // Reads in mid-step: what the recorder asks of the evaluator before the block ends.
 
+#include "block/enforcer.h"
 #include "block/evaluator.h"
 #include "block/keeper.h"
 #include "record/recorder.h"
@@ -11,9 +12,10 @@ namespace wholebatch {
 class Reads final : public record::Runner {
  public:
   /// `peers` is null without `batch_across`.
-  Reads(Account& account, Reporter& reporter, Evaluator& evaluator, const Keeper& keeper,
-        dist::Peers* peers)
+  Reads(Account& account, Enforcer& enforcer, Reporter& reporter, Evaluator& evaluator,
+        const Keeper& keeper, dist::Peers* peers)
       : account_(account),
+        enforcer_(enforcer),
         reporter_(reporter),
         evaluator_(evaluator),
         keeper_(keeper),
@@ -26,9 +28,15 @@ class Reads final : public record::Runner {
   void drew_by_counter() override { reporter_.note_counter_draw(); }
   void with_heap(int64_t bytes, const std::function<void()>& kernel) override;
   void drew_at_once(std::span<const at::Tensor> results) override;
+  bool try_at_once(const std::string& name, c10::function_ref<void()> call) override {
+    return enforcer_.try_at_once(name, call);
+  }
+  bool is_overdrawn() const override { return account_.is_overdrawn(); }
+  void count_deferred(int64_t bytes) override { account_.set_deferred_bytes(bytes); }
 
  private:
   Account& account_;
+  Enforcer& enforcer_;
   Reporter& reporter_;
   Evaluator& evaluator_;
   const Keeper& keeper_;

@@ -64,10 +64,50 @@ void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& 
     }
   }
 
-  explain(evaluation)
-      .add_to(report_, spent_of(spent),
-              read.empty() ? "" : to_string({"read by " + read, frontend_.where()}));
+  const std::string cause = read.empty() ? "" : to_string({"read by " + read, frontend_.where()});
+  const int64_t first_sweep = std::ssize(report_.sweeps);
+  const int64_t first_phase = std::ssize(report_.phases);
+  explain(evaluation).add_to(report_, spent_of(spent), cause);
+  if (!read.empty() && std::ssize(report_.sweeps) > first_sweep) {
+    reads_.push_back({cause,
+                      plan.work,
+                      !plan.sweeps.empty(),
+                      {first_sweep, std::ssize(report_.sweeps)},
+                      {first_phase, std::ssize(report_.phases)}});
+  }
+  most_work_ = std::max(most_work_, plan.work);
   warn_if_costly(evaluation);
+}
+
+// The first row of the first such read stands for them all.
+void Reporter::join_trivial_reads(Report& report) const {
+  constexpr double kTrivialShare = 0.01;
+  std::vector<const Read*> trivial;
+  for (const Read& read : reads_) {
+    if (!read.is_split || read.work < kTrivialShare * most_work_) {
+      trivial.push_back(&read);
+    }
+  }
+  if (trivial.size() < 2) {
+    return;
+  }
+  std::vector<bool> is_joined(report.sweeps.size());
+  for (const Read* read : trivial) {
+    std::fill_n(is_joined.begin() + read->sweeps.begin, read->sweeps.size(), true);
+    if (read != trivial[0]) {
+      std::for_each_n(report.phases.begin() + read->phases.begin, read->phases.size(),
+                      [](Phase& phase) { phase.is_sweep = false; });
+    }
+  }
+  const int64_t first = trivial[0]->sweeps.begin;
+  is_joined[first] = false;
+  report.sweeps[first].cause = trivial[0]->cause + ", and " + std::to_string(trivial.size() - 1) +
+                               (trivial.size() == 2 ? " more small read" : " more small reads");
+  for (size_t index = 0; SweepReport& sweep : std::exchange(report.sweeps, {})) {
+    if (!is_joined[index++]) {
+      report.sweeps.push_back(std::move(sweep));
+    }
+  }
 }
 
 void Reporter::warn_if_costly(const Evaluation& evaluation) {
@@ -113,6 +153,7 @@ void Reporter::warn() {
 
 Report Reporter::finish(int64_t graph_bytes) {
   Report report = report_;
+  join_trivial_reads(report);
   report.device = account_.device().str();
   report.is_estimate = options_.rehearsal;
   report.budget_bytes = account_.budget();

@@ -37,6 +37,16 @@ class Reporter {
   Report finish(int64_t graph_bytes);
 
  private:
+  /// An evaluation in mid-step, and where its sweeps and phases lie in the report.
+  struct Read {
+    std::string cause;
+    double work = 0;
+    bool is_split = false;
+    ir::Span sweeps;
+    ir::Span phases;
+  };
+
+  void join_trivial_reads(Report& report) const;
   Explainer explain(const Evaluation& evaluation) const;
   Spent spent_of(int64_t bytes) const;
   void warn_if_costly(const Evaluation& evaluation);
@@ -48,6 +58,9 @@ class Reporter {
   Report report_;
   /// The most rows that were split, or -1.
   int64_t rows_ = -1;
+  std::vector<Read> reads_;
+  /// Of the largest evaluation, and of all.
+  double most_work_ = 0;
   double work_ = 0;
   double plain_work_ = 0;
 };

@@ -82,6 +82,13 @@ void last_check(BlockParts& parts) {
   parts.peers->conclude();
 }
 
+/// See Note [Overdraft]. It is usually the plan that does not fit, and that says the most.
+[[noreturn]] void refuse_overdrawn(BlockParts& parts) {
+  evaluate(parts, {parts.keeper.choices().back()}, /*rehearse=*/true);
+  throw parts.account.error(parts.account.spent(), "what is made while the step is recorded",
+                            "Raise the budget.");
+}
+
 /// Runs the block's last work under its budget, unless some earlier work was refused.
 void finish(BlockParts& parts, Action work) {
   const auto checked_work = [&] {
@@ -89,7 +96,13 @@ void finish(BlockParts& parts, Action work) {
       throw BudgetError(*refusal);
     }
     parts.reporter.warn();
-    parts.enforcer.run("the block's results", work);
+    parts.enforcer.run("the block's results", [&] {
+      parts.account.close_step();
+      if (parts.account.is_overdrawn()) {
+        refuse_overdrawn(parts);
+      }
+      work();
+    });
   };
   parts.peers ? parts.peers->meetings().announcing(checked_work) : checked_work();
 }

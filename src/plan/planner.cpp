@@ -75,7 +75,7 @@ Plan make_plan(const Graph& graph, const Limits& limits, const passes::Dialect& 
   if (!plan) {
     plan = search.floor();
   }
-  plan->unsplit_bytes = search.unsplit().peak_bytes;
+  plan->unsplit_bytes = search.unsplit_bytes();
   dump("plan", [&] {
     return "peak " + std::to_string(plan->peak_bytes) + " B of " + std::to_string(limits.bytes) +
            ", cost " + std::to_string(plan->cost) + "\n" + to_string(*plan, dialect.lines);

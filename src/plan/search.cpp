@@ -81,7 +81,7 @@ Search::Search(const Graph& graph, const Limits& limits, const passes::Dialect& 
 Search::~Search() = default;
 
 const Plan& Search::unsplit() {
-  if (!unsplit_) {
+  if (!unsplit_ || !unsplit_->program) {
     const Problem problem(make_program(run_passes(graph_, {}, dialect_), limits_.device,
                                        /*shares_totals=*/false),
                           nullptr);
@@ -157,6 +157,9 @@ double Search::second_tier_cost() {
 std::optional<Plan> Search::cheapest(int64_t bytes) {
   if (const Plan& whole = unsplit(); may_run_whole_ && whole.peak_bytes <= bytes) {
     return whole;
+  }
+  if (depth_ == 0) {  // Only a body is asked again.
+    unsplit_ = Plan{.peak_bytes = unsplit_bytes()};
   }
   Limits limits = limits_;
   limits.bytes = bytes;

@@ -32,8 +32,8 @@ class Search {
   Search& operator=(const Search&) = delete;
   ~Search();
 
-  /// The plan in which every op runs whole and once, whatever it takes.
-  const Plan& unsplit();
+  /// The peak if every op runs whole and once.
+  int64_t unsplit_bytes() { return (unsplit_ ? *unsplit_ : unsplit()).peak_bytes; }
   std::optional<Plan> cheapest(int64_t bytes);
   /// The plan that needs the least.
   Plan floor();
@@ -44,6 +44,7 @@ class Search {
   struct Candidate;
   struct Row;
 
+  const Plan& unsplit();
   /// Micro-batches that are fixed at all rows stand for the plan that cuts nothing.
   bool cuts_batch() const {
     return depth_ == 0 && (!limits_.fixed || limits_.fixed->empty() || !may_run_whole_);
@@ -72,6 +73,7 @@ class Search {
   bool is_fine_;
   int64_t batch_rows_;
   bool may_run_whole_;
+  /// Once it is found too large, only its peak is kept.
   std::optional<Plan> unsplit_;
   double plain_cost_ = 0;
   std::unique_ptr<Candidate> batch_;

@@ -1,5 +1,7 @@
 #include "record/inputs.h"
 
+#include <ranges>
+
 #include "aten/checksum.h"
 #include "aten/storage.h"
 
@@ -35,6 +37,24 @@ void Inputs::add(ir::ValueId id, const std::shared_ptr<Source>& source, ir::Span
   }
   source->readers.push_back(id);
   inputs_.emplace(id, std::move(input));
+}
+
+// A write that the recorder sees takes the readers off their source. One with a checksum guards
+// against other writes, and must speak for its own moment.
+ir::ValueId Inputs::find_unchanged(const Source& source, ir::Span span,
+                                   c10::function_ref<bool(ir::ValueId)> fits) const {
+  constexpr int kRecent = 4;
+  if (source.was_written) {
+    return ir::kNone;
+  }
+  for (const ir::ValueId id : source.readers | std::views::reverse | std::views::take(kRecent)) {
+    const Input* input = reader(source, id);
+    if (input != nullptr && input->span == span && !input->checksum &&
+        !input->version.has_changed() && fits(id)) {
+      return id;
+    }
+  }
+  return ir::kNone;
 }
 
 void Inputs::verify(const Input& input, std::vector<Source::Checksum>& checked) {

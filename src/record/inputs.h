@@ -3,6 +3,8 @@
 // The real tensors that the graph reads. It reads them late, so each is guarded against changes
 // in between: by a snapshot if the recorder sees the write, and else by an error.
 
+#include <c10/util/FunctionRef.h>
+
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -41,6 +43,10 @@ class Inputs {
   /// `span` is the part of the source that the value shows. `tensor` gives its version counter.
   void add(ir::ValueId id, const std::shared_ptr<Source>& source, ir::Span span,
            const at::Tensor& tensor);
+  /// A recent reader of this very span that `fits`, if the bytes cannot have changed since. Else
+  /// kNone.
+  ir::ValueId find_unchanged(const Source& source, ir::Span span,
+                             c10::function_ref<bool(ir::ValueId)> fits) const;
   bool contains(ir::ValueId id) const { return inputs_.contains(id); }
 
   /// The value's data. Throws if that has changed since it was recorded. `checked` lists what this

@@ -13,6 +13,8 @@ using Role = OperatorInfo::Role;
 
 /// A result of this size waits even with no traced operand, so that it can be made in pieces.
 constexpr int64_t kLargeBytes = int64_t{1} << 18;
+/// Even an overdrawn block makes a smaller result at once, since steps often read those.
+constexpr int64_t kSmallBytes = 4096;
 
 bool overlaps_itself(const at::Tensor& tensor) {
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
@@ -58,6 +60,14 @@ bool counts_up(const at::Tensor& index) {
                              [&](int64_t value) { return value == next++; });
 }
 
+int64_t made_bytes(const Kernel& kernel) {
+  int64_t made = 0;
+  for (size_t result = kernel.call.written.size(); result < kernel.results.size(); ++result) {
+    made += kernel.results[result].geometry.bytes();
+  }
+  return made;
+}
+
 /// Whether a call with no traced operand should wait all the same.
 bool should_wait(const Kernel& kernel, const Stack& stack) {
   // Each task of a meta-batch starts from a clone of the parameters, and should not hold it early.
@@ -66,10 +76,6 @@ bool should_wait(const Kernel& kernel, const Stack& stack) {
       kernel.operands.back().reusable) {
     return !kernel.elements[0].device.is_meta();
   }
-  int64_t made = 0;
-  for (size_t result = kernel.call.written.size(); result < kernel.results.size(); ++result) {
-    made += kernel.results[result].geometry.bytes();
-  }
   // Memory that PyTorch does not own can be refilled, and copying it is how users guard against
   // that.
   int64_t borrowed = 0;
@@ -77,7 +83,7 @@ bool should_wait(const Kernel& kernel, const Stack& stack) {
     const at::Tensor operand = tensor_at(stack, position);
     borrowed += operand.storage().resizable() ? 0 : operand.numel();
   }
-  return made >= kLargeBytes && !kernel.elements[0].device.is_meta() &&
+  return made_bytes(kernel) >= kLargeBytes && !kernel.elements[0].device.is_meta() &&
          !kernel.rule.factors.empty() && kernel.results[0].geometry.numel() > 4 * borrowed;
 }
 
@@ -146,7 +152,13 @@ void Recorder::compute(Pending& pending) {
   std::exception_ptr failure;
   const KernelPtr kernel = can_record(pending) ? kernel_for(pending, failure) : nullptr;
   if (kernel && (pending.is_traced || should_wait(*kernel, pending.stack))) {
-    record(pending, *kernel);
+    runner_.is_overdrawn() ? record_overdrawn(pending, *kernel) : record(pending, *kernel);
+    return;
+  }
+  if (kernel && kernel->call.written.empty()) {
+    if (!runs_in_budget(pending, *kernel)) {
+      record_overdrawn(pending, *kernel);
+    }
     return;
   }
   try {
@@ -158,6 +170,33 @@ void Recorder::compute(Pending& pending) {
     }
     throw;
   }
+}
+
+bool Recorder::runs_in_budget(Pending& pending, const Kernel& kernel) {
+  const bool is_deferred = runner_.is_overdrawn() && made_bytes(kernel) >= kSmallBytes &&
+                           !kernel.elements[0].device.is_meta();
+  return !is_deferred && runner_.try_at_once(pending.info.name, [&] { run_at_once(pending); });
+}
+
+// See Note [Overdraft].
+void Recorder::record_overdrawn(Pending& pending, const Kernel& kernel) {
+  const auto would_be_traced = [&](Position position) {
+    const at::Tensor operand = pending.operand(position);
+    return storages_.is_traced(operand) && !deferrals_.contains(operand.storage());
+  };
+  if (std::ranges::any_of(pending.positions, would_be_traced) ||
+      should_wait(kernel, pending.stack)) {
+    for (const Position position : pending.positions) {
+      deferrals_.hold(pending.operand(position).storage(), pending.info.writes[position.index]);
+    }
+    record(pending, kernel);
+    return;
+  }
+  record(pending, kernel);
+  for (const Position position : kernel.call.return_positions) {
+    deferrals_.add(tensor_at(pending.stack, position).storage());
+  }
+  runner_.count_deferred(deferrals_.most_bytes());
 }
 
 bool Recorder::lower(Pending& pending) {

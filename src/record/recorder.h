@@ -3,6 +3,7 @@
 #include <exception>
 #include <span>
 
+#include "record/deferrals.h"
 #include "record/journal.h"
 #include "record/kernels.h"
 #include "record/storages.h"
@@ -30,6 +31,14 @@ class Runner {
   virtual void drew_by_counter() = 0;
   /// These were drawn at once by an operator whose operands owe something to the batch.
   virtual void drew_at_once(std::span<const at::Tensor> results) = 0;
+
+  // See Note [Overdraft].
+
+  /// Makes a call that could also wait. False if the budget has no room for it, so that it must.
+  virtual bool try_at_once(const std::string& name, c10::function_ref<void()> call) = 0;
+  virtual bool is_overdrawn() const = 0;
+  /// The most that such calls would have held at once so far.
+  virtual void count_deferred(int64_t bytes) = 0;
 };
 
 /// Decides, for each operator call, whether it runs at once or becomes a node.
@@ -98,6 +107,8 @@ class Recorder final : private rules::Tracer {
   bool lower(Pending& pending);
   bool can_record(const Pending& pending) const;
   KernelPtr kernel_for(const Pending& pending, std::exception_ptr& failure);
+  bool runs_in_budget(Pending& pending, const Kernel& kernel);
+  void record_overdrawn(Pending& pending, const Kernel& kernel);
   void record(Pending& pending, const Kernel& kernel);
   Lineage lineage_of(const Pending& pending);
   Stack real_arguments(const Pending& pending);
@@ -111,6 +122,7 @@ class Recorder final : private rules::Tracer {
   Runner& runner_;
   Frontend& frontend_;
   Random random_;
+  Deferrals deferrals_;
   bool runs_at_once_ = false;
   /// The operator whose lowering is running. Its own calls of that operator are not lowered again.
   const OperatorInfo* lowering_ = nullptr;

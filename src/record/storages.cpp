@@ -125,6 +125,18 @@ void Storages::start_waiting(const c10::Storage& storage) {
   lock(storage, kWaitingMessage);
 }
 
+ValueId Storages::find_input(const Tracked* tracked, const TensorType& type) const {
+  const auto source = shares_leaves_ && tracked != nullptr ? tracked->source.lock() : nullptr;
+  if (!source || tracked->is_watched || !tracked->segments.empty()) {
+    return ir::kNone;
+  }
+  return trace_.inputs().find_unchanged(*source, type.geometry.span(), [&](ValueId id) {
+    const ir::Geometry& geometry = trace_.graph().type(id).geometry;
+    return trace_.descent(id) == Descent::None && geometry.sizes == type.geometry.sizes &&
+           geometry.strides == type.geometry.strides && trace_.type(id).element == type.element;
+  });
+}
+
 ValueId Storages::add_input(const at::Tensor& tensor, const TensorType& type, ir::Layout batch,
                             Descent descent) {
   const ValueId id = trace_.add_input(type, batch, descent);
@@ -194,6 +206,9 @@ ValueId Storages::read(const at::Tensor& tensor) {
                                      (tracked == nullptr || tracked->has_data)),
                 "wholebatch: a view reaches outside its storage");
     const auto batch = tracked != nullptr ? tracked->marks.find(type.geometry) : std::nullopt;
+    if (const ValueId id = batch ? ir::kNone : find_input(tracked, type); id != ir::kNone) {
+      return id;
+    }
     return add_input(tensor, type, span.size() > 0 ? batch.value_or(ir::Layout{}) : ir::Layout{},
                      batch ? Descent::Data : Descent::None);
   }

@@ -71,7 +71,8 @@ struct Tracked {
 
 class Storages {
  public:
-  explicit Storages(Trace& trace) : trace_(trace) {}
+  /// With `shares_leaves`, a tensor that is read again unchanged is the same value.
+  Storages(Trace& trace, bool shares_leaves) : trace_(trace), shares_leaves_(shares_leaves) {}
 
   Tracked* find(const at::Tensor& tensor);
   Tracked& track(const at::Tensor& tensor);
@@ -115,6 +116,8 @@ class Storages {
 
   Loan* find_loan(const c10::Storage& storage);
   void start_waiting(const c10::Storage& storage);
+  /// A leaf without the batch that shows this tensor as it is now, or kNone.
+  ValueId find_input(const Tracked* tracked, const TensorType& type) const;
   ValueId add_input(const at::Tensor& tensor, const TensorType& type, ir::Layout batch,
                     Descent descent);
   Segment& covering_segment(Tracked& tracked, const at::Tensor& tensor, ir::Span span);
@@ -124,6 +127,7 @@ class Storages {
   void forget_dead();
 
   Trace& trace_;
+  bool shares_leaves_;
   std::vector<std::unique_ptr<Tracked>> tracked_;
   /// A weak reference keeps an address from being used again, so addresses are safe keys.
   std::unordered_map<StorageId, Tracked*> by_address_;

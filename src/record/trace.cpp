@@ -32,7 +32,8 @@ ValueId Trace::add(const Kernel& kernel, std::span<const ValueId> operands,
   const NodeId id = add_node(kernel, operands, scalars);
   tracker_.catch_up();
   if (!graph_.node(id).is_view() || choice(id).lacks_rule) {
-    set_site(id, {operator_ != nullptr ? *operator_ : kernel.name, frontend_.where()});
+    notes_[id].name = operator_ != nullptr ? intern(*operator_) : ir::kNone;
+    notes_[id].where = intern(frontend_.where());
   }
   return graph_.node(id).first_result;
 }
@@ -84,11 +85,23 @@ std::span<const c10::IValue> Trace::scalars(NodeId id) const {
 }
 
 Site Trace::site(NodeId id) const {
-  return notes_[id].site != nullptr ? *notes_[id].site : Site{graph_.node(id).signature->name, ""};
+  const Note& note = notes_[id];
+  return {note.name != ir::kNone ? texts_[note.name] : graph_.node(id).signature->name,
+          note.where != ir::kNone ? texts_[note.where] : ""};
 }
 
-void Trace::set_site(NodeId id, Site site) {
-  notes_[id].site = &*sites_.insert(std::move(site)).first;
+void Trace::set_site(NodeId id, const Site& site) {
+  notes_[id].name = intern(site.name);
+  notes_[id].where = intern(site.where);
+}
+
+int32_t Trace::intern(const std::string& text) {
+  if (const auto found = text_ids_.find(text); found != text_ids_.end()) {
+    return found->second;
+  }
+  const auto id = static_cast<int32_t>(texts_.size());
+  text_ids_.emplace(texts_.emplace_back(text), id);
+  return id;
 }
 
 passes::Extract Trace::extract(std::span<const ValueId> roots,
@@ -138,11 +151,11 @@ int64_t Trace::bytes() const {
   // state and of the front end's own graph. For a short step that is lost in the heap's slack.
   constexpr int64_t kSurroundingBytes = 950;
   constexpr int64_t kShortStep = 2048;
-  constexpr size_t kSiteBytes = 192;
+  constexpr size_t kTextBytes = 192;
   return graph_.own_bytes() + tracker_.own_bytes() + inputs_.bytes() +
          kSurroundingBytes * std::max<int64_t>(0, graph_.node_count() - kShortStep) +
          static_cast<int64_t>(descents_.size() + scalars_.size() * sizeof(c10::IValue) +
-                              notes_.size() * sizeof(Note) + sites_.size() * kSiteBytes);
+                              notes_.size() * sizeof(Note) + texts_.size() * kTextBytes);
 }
 
 }  // namespace wholebatch::record

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <deque>
-#include <set>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "aten/kernel.h"
@@ -31,8 +31,6 @@ enum class Descent : uint8_t {
 struct Site {
   std::string name;
   std::string where;
-
-  auto operator<=>(const Site&) const = default;
 };
 
 /// The graph, with what is needed beside it to run it through ATen and to explain it.
@@ -71,7 +69,7 @@ class Trace {
 
   /// A view has no line, unless it lacks a rule.
   Site site(NodeId id) const;
-  void set_site(NodeId id, Site site);
+  void set_site(NodeId id, const Site& site);
   /// Attributes new nodes to this operator, as parts of it. Returns the one that it replaces.
   const std::string* attribute_to(const std::string* name) {
     return std::exchange(operator_, name);
@@ -94,13 +92,16 @@ class Trace {
 
  private:
   struct Note {
-    const Site* site = nullptr;
+    /// Both are in `texts_`. Without a name, the signature's serves.
+    int32_t name = ir::kNone;
+    int32_t where = ir::kNone;
     int32_t first_scalar = 0;
     bool was_evaluated = false;
   };
 
   NodeId add_node(const Kernel& kernel, std::span<const ValueId> operands,
                   std::span<const c10::IValue> scalars);
+  int32_t intern(const std::string& text);
 
   Frontend& frontend_;
   const std::string* operator_ = nullptr;
@@ -111,7 +112,8 @@ class Trace {
   std::deque<Note> notes_;
   std::vector<c10::IValue> scalars_;
   std::vector<NodeId> effects_;
-  std::set<Site> sites_;
+  std::deque<std::string> texts_;
+  std::unordered_map<std::string_view, int32_t> text_ids_;
   bool has_data_ = false;
   bool had_batch_ = false;
 };

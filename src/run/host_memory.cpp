@@ -229,9 +229,13 @@ HeapCharge::~HeapCharge() {
     return;
   }
   this_thread().ledger->used -= bytes_;
+  return_freed_heap(bytes_);
+}
+
+void return_freed_heap([[maybe_unused]] int64_t bytes) {
 #ifdef __GLIBC__
   // malloc keeps much of what is freed, and the pool is about to use that room again.
-  if (bytes_ > kSlack / 2) {
+  if (bytes > kSlack / 2) {
     malloc_trim(0);
   }
 #endif

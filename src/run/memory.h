@@ -103,6 +103,8 @@ class HeapCharge {
 std::unique_ptr<Memory> host_memory();
 /// Returns the pool's idle memory to the operating system.
 void release_host_pool();
+/// Call after `bytes` were freed. If they are many, malloc is made to give them back.
+void return_freed_heap(int64_t bytes);
 
 /// The tensors of an accelerator, as its caching allocator counts them.
 std::unique_ptr<Memory> accelerator_memory(at::Device device);

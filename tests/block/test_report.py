@@ -64,6 +64,45 @@ def test_barriers_reads_and_whole_operators_are_named_by_the_users_line():
     assert total.isfinite()
 
 
+def test_trivial_reads_share_one_row():
+    model = classifier()
+    with wb.budget(micro_batch=100) as run:
+        x = wb.split(torch.randn(400, 32))
+        _, first = [x[:, column].isfinite().all().item() for column in range(5)], here()
+        loss = model(x).square().mean()
+        _, costly = loss.item(), here()
+        loss.backward()
+    causes = [sweep.cause for sweep in run.report.sweeps]
+    assert causes[0] == f"read by aten::_local_scalar_dense at {first}, and 4 more small reads"
+    assert causes[1].startswith(f"read by aten::_local_scalar_dense at {costly}, for ")
+    assert len(causes) == 3
+
+
+def test_the_breakdown_adds_up_to_the_predicted_peak(report):
+    parts = vars(report.breakdown).copy()
+    largest = parts.pop("largest")
+    assert sum(parts.values()) == report.predicted_bytes
+    assert max(parts, key=parts.get) == "activation_bytes"
+    assert largest[0].shape == [report.sweeps[-1].micro_batch, 512]
+    assert f" at {__file__}:" in largest[0].cause
+    assert largest[0].cause in str(report)
+    assert json.loads(report.to_json())["breakdown"]["largest"] == [vars(one) for one in largest]
+
+
+def test_the_plot_shows_the_breakdown_and_leaves_a_path_as_text(tmp_path):
+    import matplotlib
+
+    step = eval(compile("lambda x: x.exp().sum()", "$\\frac{$.py", "eval"))
+    with wb.budget(micro_batch=10) as run:
+        total = step(wb.split(torch.zeros(100, 300)))
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        run.report.plot(tmp_path / "memory.svg")
+    picture = (tmp_path / "memory.svg").read_text()
+    assert total == 30_000
+    assert ">activations<" in picture
+    assert "[10, 300] from aten::exp at $\\frac{$.py:1<" in picture
+
+
 def test_the_plot_marks_the_budget(report, tmp_path):
     from PIL import Image
 
