@@ -1,7 +1,7 @@
 """CPU kernels for operators that only GPUs have, so that their rules can be checked without one.
 
 They follow the GPU kernels' conventions, not their code. They show that a rule describes the
-operator, and that each backward call gets what its own forward call returned.
+operator, and that each call gets its arguments in the form that its kernel wants.
 """
 
 import math
@@ -43,58 +43,71 @@ def gru_cell_backward(grad_hy, workspace, has_bias):
     return *gates, grad_hy * z, *(gate.sum(0) if has_bias else None for gate in gates)
 
 
-def _scores(query, key, bias, is_causal, scale) -> Tensor:
+def _for_each_head(query, *tensors):
+    return (tensor.repeat_interleave(query.size(1) // tensor.size(1), 1) for tensor in tensors)
+
+
+def _scores(query, key, bias, diagonal, scale) -> Tensor:
+    """Under a causal mask, the first query sees the keys up to `diagonal`."""
     scores = query @ key.mT * (scale or 1 / math.sqrt(query.size(-1)))
-    if is_causal:
-        scores = scores + torch.full_like(scores, -math.inf).triu(1)
+    if diagonal is not None:
+        scores = scores + torch.full_like(scores, -math.inf).triu(1 + diagonal)
     return scores if bias is None else scores + bias
 
 
-def _attention(query, key, value, bias, is_causal, scale):
-    """The output, the log-sum-exps, and a generator state by which to know this very call."""
-    scores = _scores(query, key, bias, is_causal, scale)
-    return scores.softmax(-1) @ value, scores.logsumexp(-1), query.sum(), torch.tensor(len(query))
+def _attention(query, key, value, bias, diagonal, scale):
+    """The output, the log-sum-exps, and the state of a generator."""
+    key, value = _for_each_head(query, key, value)
+    scores = _scores(query, key, bias, diagonal, scale)
+    return scores.softmax(-1) @ value, scores.logsumexp(-1), torch.tensor(0), torch.tensor(0)
 
 
-def _attention_backward(grad, query, key, value, bias, out, lse, seed, offset, is_causal, scale):
-    assert torch.isclose(seed, query.sum()) and offset.item() == len(query)
-    lse = lse.flatten(2)[..., : query.size(2), None]
-    weights = (_scores(query, key, bias, is_causal, scale) - lse).exp()
+def _attention_backward(grad, query, key, value, bias, out, lse, diagonal, scale):
+    heads = key.size(1)
+    key, value = _for_each_head(query, key, value)
+    weights = (_scores(query, key, bias, diagonal, scale) - lse).exp()
     scores = weights * (grad @ value.mT - (grad * out).sum(-1, keepdim=True))
     scale = scale or 1 / math.sqrt(query.size(-1))
-    return scores @ key * scale, scores.mT @ query * scale, weights.mT @ grad, scores
+    shared = scores.mT @ query * scale, weights.mT @ grad
+    return scores @ key * scale, *(x.unflatten(1, (heads, -1)).sum(2) for x in shared), scores
 
 
 def flash(query, key, value, dropout_p=0.0, is_causal=False, debug=False, *, scale=None):
-    out, lse, seed, offset = _attention(query, key, value, None, is_causal, scale)
+    diagonal = key.size(2) - query.size(2) if is_causal else None
+    out, lse, seed, offset = _attention(query, key, value, None, diagonal, scale)
     return out, lse, None, None, query.size(2), key.size(2), seed, offset, torch.empty(0)
 
 
 def flash_backward(grad, query, key, value, out, lse, *rest, scale=None):
-    *_, is_causal, seed, offset = rest
-    saved = out, lse, seed, offset
-    return _attention_backward(grad, query, key, value, None, *saved, is_causal, scale)[:3]
+    _, _, queries, keys, _, is_causal, _, _ = rest
+    assert (queries, keys) == (query.size(2), key.size(2)) and lse.is_contiguous()
+    saved, diagonal = (out, lse[..., None]), keys - queries if is_causal else None
+    return _attention_backward(grad, query, key, value, None, *saved, diagonal, scale)[:3]
 
 
 def efficient(query, key, value, bias, wants_lse, dropout_p=0.0, is_causal=False, *, scale=None):
-    out, lse, seed, offset = _attention(query, key, value, bias, is_causal, scale)
-    return out, torch.nn.functional.pad(lse, (0, -lse.size(2) % 32)), seed, offset
+    out, lse, seed, offset = _attention(query, key, value, bias, 0 if is_causal else None, scale)
+    lse = torch.nn.functional.pad(lse, (0, -lse.size(2) % 32))
+    return out, lse if wants_lse else lse[..., :0], seed, offset
 
 
-def efficient_backward(grad, query, key, value, bias, *rest, scale=None):
-    saved, wanted, is_causal = rest[:4], rest[5], any(rest[6:])
-    *grads, scores = _attention_backward(grad, query, key, value, bias, *saved, is_causal, scale)
+def efficient_backward(grad, query, key, value, bias, out, lse, *rest, scale=None):
+    wanted, diagonal = rest[3], 0 if any(rest[4:]) else None
+    assert lse.size(2) % 32 == 0
+    saved = out, lse[..., : query.size(2), None]
+    *grads, scores = _attention_backward(grad, query, key, value, bias, *saved, diagonal, scale)
     return *grads, scores if wanted[3] else None
 
 
 def cudnn(query, key, value, bias, wants_lse, p=0.0, is_causal=False, debug=False, *, scale=None):
-    out, lse, seed, offset = _attention(query, key, value, bias, is_causal, scale)
+    assert key.size(2) > 1
+    out, lse, seed, offset = _attention(query, key, value, bias, 0 if is_causal else None, scale)
     return out, lse[..., None], None, None, query.size(2), key.size(2), seed, offset, None
 
 
 def cudnn_backward(grad, query, key, value, out, lse, seed, offset, bias, *rest, scale=None):
-    saved = out, lse, seed, offset
-    return _attention_backward(grad, query, key, value, bias, *saved, rest[-1], scale)[:3]
+    diagonal = 0 if rest[-1] else None
+    return _attention_backward(grad, query, key, value, bias, out, lse, diagonal, scale)[:3]
 
 
 def install() -> torch.library.Library:

@@ -11,6 +11,7 @@ import torch
 from wholebatch import _C
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+USES = ("rule", "lowering", "expansion")
 
 INTRODUCTION = """\
 # Operators
@@ -22,16 +23,28 @@ the operators on this page can be split, and so can its derivatives.
 
 - A **rule** says along which dimensions an operator can be cut, and how partial results combine.
   Along any other dimension, such as a `sort` or a `cumsum` across the batch, it runs whole.
-- A **lowering** records other operators in its place. A mean over the batch becomes a sum and a
-  division, and a random operator becomes a counter-based draw.
-- **Views** need neither, since their geometry says where the batch is.
+- A **lowering** records other operators in its place. Batch norm becomes a statistic and its
+  application, and a random operator becomes a counter-based draw.
+- An **expansion** is a lowering that the planner uses only where the rule cannot follow a cut.
+  Along the dimensions that they work on, a mean becomes a sum and a division, and a softmax, layer
+  norm or group norm becomes a statistic and its application.
+- **Views** need none of these, since their geometry says where the batch is.
 - Any other operator takes the batch **whole**. That is exact, and `run.report.whole_ops` names it.
   [Your own operators](custom-operators.md) can be given rules.
 
 Among those that run whole are `embedding_bag`, `pdist`, packed sequences, and operators whose shape
 depends on data, such as `masked_select`, `nonzero` and `unique`. `ctc_loss` splits if its targets
-are padded and its lengths are tensors. Of a batch-by-batch matrix, the copy `diag()` splits and the
-view `diagonal()` does not.
+are padded and its lengths are tensors.
+
+## Positions
+
+Some operators are told where their piece starts, and so are cut along positions too.
+
+- Fused attention is cut along the batch, the heads and the queries, with any mask and with grouped
+  queries. A piece of the queries reads the keys and values whole, and their gradients are summed.
+  Under `is_causal` it skips the keys that come after it.
+- `triu`, `tril`, `eye`, and the main diagonal of a square matrix are cut along rows or columns.
+- The negative log-likelihood is cut along its classes, as `cross_entropy(logits.T, target)` needs.
 
 ## Checks of data
 
@@ -51,16 +64,16 @@ partial sums in their own dtype.
 `make check-rules` runs PyTorch's OpInfo samples, and others where those have none, in float64. One
 dimension after another is taken as the batch and cut into uneven pieces. The result and its first
 and second derivatives are compared with plain PyTorch, and so are the result's strides, on permuted
-and channels-last operands too. The check fails if a rule or a lowering is never really used.
-`make test` runs a part of it, and requires that 90 % of the differentiable `nn.functional` entries,
-and of the common tensor methods, split along the batch in both directions.
+and channels-last operands too. The check fails if a rule, a lowering or an expansion is never
+really used. `make test` runs a part of it, and requires that 90 % of the differentiable
+`nn.functional` entries, and of the common tensor methods, split along the batch in both directions.
 
 ## On a GPU
 
 These have been checked on a CPU only, with stand-ins for the GPU's kernels.
 
-- Flash, memory-efficient and cuDNN attention run their fused kernel on each micro-batch. With
-  dropout they are lowered to plain operators, so a micro-batch holds its attention weights.
+- Flash, memory-efficient and cuDNN attention run their fused kernel on each piece. With dropout
+  they are lowered to plain operators, so a piece holds its attention weights.
 - cuDNN's RNNs are unrolled into fused cells, which the backward pass computes once more.
 - cuDNN's and MIOpen's batch norm are lowered as on a CPU, to a statistic and its application.
 - `native_dropout` and the fused RMS norm are lowered to plain operators.
@@ -89,7 +102,7 @@ def page() -> str:
     ours = {name for name, ops in operators_by_entry().items() if ops[0].namespace != "aten"}
     entries = {(name.rstrip("."), use) for name, use in _C.table_entries() if name not in ours}
     names = sorted({name for name, _ in entries}, key=lambda name: (name.strip("_"), name))
-    uses = {name: [use for use in ("rule", "lowering") if (name, use) in entries] for name in names}
+    uses = {name: [use for use in USES if (name, use) in entries] for name in names}
     rows = [f"| `{name}` | {' and '.join(uses[name])} |" for name in names]
     note = (
         "Every operator that PyTorch tags as `pointwise` has a rule, and is not listed. A name "

@@ -79,6 +79,8 @@ def factories() -> Samples:
                 args,
             ),
         )
+    yield "eye", case(lambda x: torch.eye(5, 8192, dtype=x.dtype) + x, x)
+    yield "eye", case(lambda x: torch.eye(200, dtype=x.dtype) * x, real(200, 1))
     yield "fill_", case(lambda x, value: x.clone().fill_(value) * x, real(5, 3), real())
     yield "fill", case(lambda x, value: aten.fill(x, value) * x, real(5, 3), real())
     yield "lift_fresh_copy", case(aten.lift_fresh_copy, real(5, 3).detach())
@@ -291,22 +293,26 @@ def attention() -> Samples:
     def by_definition(op, query, key, value, bias=None, *_, is_causal, scale, dropout_p):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             output = F.scaled_dot_product_attention(
-                query, key, value, bias, is_causal=is_causal, scale=scale
+                query, key, value, bias, is_causal=is_causal, scale=scale, enable_gqa=True
             )
         return across_barriers(output)
 
     for rate in (0.0, 0.4):
-        qkv = [real(5, 1, 3, 2) for _ in "qkv"]
+        qkv = [real(3, heads, 5, 2) for heads in (6, 3, 3)]
         variants = [
             (aten._scaled_dot_product_flash_attention, (), True, None),
-            (aten._scaled_dot_product_efficient_attention, (real(5, 1, 3, 3), True), False, 0.3),
-            (aten._scaled_dot_product_cudnn_attention, (real(3, 3).detach(), True), False, None),
+            (aten._scaled_dot_product_efficient_attention, (real(3, 6, 5, 5), True), False, 0.3),
+            (aten._scaled_dot_product_efficient_attention, (None, True), True, None),
+            (aten._scaled_dot_product_cudnn_attention, (real(5, 5).detach(), True), False, None),
+            (aten._scaled_dot_product_cudnn_attention, (None, True), True, None),
         ]
         if rate == 0:  # PyTorch 2.11 has no OpInfo for this one.
             variants.append((aten._scaled_dot_product_flash_attention_for_cpu, (), True, 0.3))
         for op, rest, is_causal, scale in variants:
             options = {"dropout_p": rate, "is_causal": is_causal, "scale": scale}
             yield str(op), case(attend, op, *qkv, *rest, reference=by_definition, **options)
+    op, mask = aten._scaled_dot_product_flash_attention_for_cpu, real(3, 1, 5, 5).detach()
+    yield str(op), case(attend, op, *qkv, is_causal=True, attn_mask=mask)
 
 
 def cudnn_rnn(layer: torch.nn.RNNBase, x: Tensor, state: list[Tensor], weights: list[Tensor]):

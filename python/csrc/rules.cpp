@@ -11,9 +11,12 @@ namespace {
 
 namespace py = pybind11;
 
-const char* name_of(rules::Use use) { return use == rules::Use::Cut ? "rule" : "lowering"; }
+const char* name_of(rules::Use use) {
+  static constexpr std::array kNames{"rule", "lowering", "expansion"};
+  return kNames.at(static_cast<size_t>(use));
+}
 
-/// (name, "rule" or "lowering")
+/// The name of an operator or an entry, and that of a use.
 using Uses = std::set<std::pair<std::string, std::string>>;
 
 Uses uses_during(const py::function& body) {
@@ -41,6 +44,9 @@ Uses table_entries() {
     }
     if (entry.lower) {
       uses.emplace(name, name_of(rules::Use::Lowered));
+    }
+    if (entry.expand) {
+      uses.emplace(name, name_of(rules::Use::Expanded));
     }
   }
   return uses;

@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 class Outcome(NamedTuple):
     #: The operators that took the batch whole.
     whole_ops: set[str]
-    #: ("namespace::name.overload", "rule" or "lowering") for what was really cut or lowered.
+    #: ("namespace::name.overload", "rule", "lowering" or "expansion") for what was really used.
     uses: set[tuple[str, str]]
 
 
@@ -246,7 +246,7 @@ def check_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> li
         AssertionError: If a result differs, or if there is no such pair.
 
     >>> import torch, wholebatch as wb
-    >>> wb.check_rule(torch.softmax, torch.randn(5, 3, dtype=torch.float64).requires_grad_(), 1)
+    >>> wb.check_rule(torch.cumsum, torch.randn(5, 3, dtype=torch.float64).requires_grad_(), 1)
     [(0, 0)]
     """
     case = Case(function, args, kwargs)

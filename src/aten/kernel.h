@@ -35,6 +35,9 @@ struct RecordedCall {
   std::optional<c10::OperatorHandle> op;
   /// For a user's operator. Once this has expired, `op` dangles.
   std::optional<std::weak_ptr<const void>> definition;
+  /// In an expansion: the operator that it is a part of.
+  std::optional<c10::OperatorHandle> part_of;
+  /// Its rule may add some after those of the schema, for `direct` or `substitute` to read.
   Stack arguments;
   Stack returns;
 
@@ -70,7 +73,17 @@ struct Slicing {
     int32_t dim = 0;
   };
 
+  /// An integer argument that moves by `sign` times the index at which a piece starts, in a
+  /// dimension of an operand, or with no operand of the first result.
+  struct StartArgument {
+    int32_t index = 0;
+    int32_t operand = -1;
+    int32_t dim = 0;
+    int32_t sign = 1;
+  };
+
   std::vector<SizeArgument> size_arguments;
+  std::vector<StartArgument> start_arguments;
   /// An argument that is told which elements of the full result a micro-batch holds.
   int32_t window_argument = -1;
   /// An operand that is added to the result, and so must enter only one partial sum.
@@ -105,6 +118,8 @@ struct Implementation {
   // Where the engine has loops of its own for a call, they run in place of the operator. They get
   // the results allocated, the first of them over a reusable operand if one is free.
   using Direct = void (*)(const Stack& arguments, at::TensorList results);
+  /// Runs in place of the operator, and leaves returns like the operator's on the stack.
+  using Substitute = void (*)(const c10::OperatorHandle& op, Stack& stack);
   /// Adds the result of a call with these arguments to `total`.
   using Accumulate = void (*)(const at::Tensor& total, const Stack& arguments);
   /// Calls a form of `op` that returns `dtype` from narrower operands.
@@ -114,6 +129,7 @@ struct Implementation {
 
   Method method = Method::Call;
   Direct direct = nullptr;
+  Substitute substitute = nullptr;
   Accumulate accumulate = nullptr;
   /// Without it, wide partial results come from converted operands.
   CallWide call_wide = nullptr;

@@ -124,7 +124,8 @@ Rule scatter_rule(const Geometry& base, const Geometry& view) {
 }
 
 std::string to_string(const Rule& rule) {
-  static constexpr std::array kNames{"-", "sum", "product", "max", "min", "logsumexp", "moments"};
+  static constexpr std::array kNames{"-",   "sum",       "product", "max",
+                                     "min", "logsumexp", "moments", "exponentials"};
   std::string text;
   for (const Factor& factor : rule.factors) {
     text += std::to_string(factor.size) + (factor.is_ordered ? " in order" : "") +

@@ -21,6 +21,7 @@ enum class Combiner : uint8_t {
   Min,
   LogSumExp,
   Moments,  ///< Count, mean and squared deviations along dimension 0, merged by Chan's formula.
+  Exponentials,  ///< Along dimension 0, a maximum and the sum of `exp(element - maximum)`.
 };
 
 /// Where a factor lies in one tensor: in dimension `dim`, outside `inner` other positions.

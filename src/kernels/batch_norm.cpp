@@ -16,8 +16,6 @@ namespace {
 
 using at::Tensor;
 
-bool present(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
-
 /// A vector of channels, shaped to broadcast against `input`.
 Tensor per_channel(const Tensor& vector, const Tensor& input) {
   std::vector<int64_t> sizes(input.dim(), 1);
@@ -82,6 +80,12 @@ WHOLEBATCH_VECTORISED void add_products(const T* grad, const T* x, Planes planes
 
 std::tuple<Tensor, Tensor> statistics_kernel(const Tensor& moments, double eps,
                                              at::ScalarType dtype) {
+  if (moments.is_meta()) {
+    const auto empty = [&] {
+      return at::empty(moments.sizes().slice(1), moments.options().dtype(dtype));
+    };
+    return {empty(), empty()};
+  }
   return {moments[1].to(dtype, /*non_blocking=*/false, /*copy=*/true),
           (moments[2] / moments[0]).add_(eps).rsqrt_().to(dtype)};
 }

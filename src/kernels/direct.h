@@ -7,6 +7,8 @@
 
 #include <optional>
 
+#include "kernels/ops.h"
+
 namespace wholebatch::ops {
 
 /// result = addend + left @ right, for matrices or batches of them. `addend` broadcasts, and may be
@@ -17,19 +19,14 @@ void product(const at::Tensor& result, const at::Tensor& addend, const at::Tenso
 /// Adds each run of `total.numel()` elements of `input` to `total`. Both are contiguous.
 void add_rows(const at::Tensor& total, const at::Tensor& input);
 
-enum class Softmax : uint8_t {
-  Plain,
-  Safe,  ///< A row of minus infinity gives zeros.
-  Log,
-};
-
 // These work along the last dimension of contiguous tensors. The result may be any of them.
 
 void softmax(const at::Tensor& result, const at::Tensor& input, Softmax kind);
 void softmax_backward(const at::Tensor& result, const at::Tensor& grad, const at::Tensor& output,
                       Softmax kind);
 /// The gradient of the logits, where that of `log_probabilities` is zero but for `label_grads[i]`
-/// at `labels[i]` in each row. A label of -1 stands for none.
+/// at `labels[i]` in each row. A label of -1 stands for none, and one beyond the row for a class in
+/// another piece.
 void cross_entropy_backward(const at::Tensor& result, const at::Tensor& log_probabilities,
                             const at::Tensor& labels, const at::Tensor& label_grads);
 

@@ -13,6 +13,8 @@ namespace wholebatch::ops {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
+inline bool present(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+
 enum class Distribution : uint8_t {
   Bernoulli,    ///< 1 with probability `a`.
   Uniform,      ///< From `a` up to `b`.
@@ -33,6 +35,36 @@ at::Tensor moments(const at::Tensor& self, at::IntArrayRef dims);
 int64_t moments_workspace(const at::Tensor& self, at::IntArrayRef dims);
 /// Makes `total` the moments of its own samples and those of `part` together. Not an operator.
 void merge_moments(const at::Tensor& total, const at::Tensor& part);
+
+enum class Softmax : uint8_t {
+  Plain,
+  Safe,  ///< A row of minus infinity gives zeros.
+  Log,
+};
+
+/// The largest element along `dim` and the sum of `exp(element - largest)`, stacked along a new
+/// first dimension. As one log-sum-exp they would lose the sum in a row that is masked with -1e30.
+at::Tensor exponentials(const at::Tensor& self, int64_t dim);
+/// As `merge_moments`.
+void merge_exponentials(const at::Tensor& total, const at::Tensor& part);
+
+// These four broadcast their other operands against the input, and return at least single
+// precision.
+
+at::Tensor apply_softmax(const at::Tensor& self, const at::Tensor& exponentials, Softmax kind);
+/// (input - mean) * rstd * weight + bias
+at::Tensor normalise(const at::Tensor& input, const at::Tensor& mean, const at::Tensor& rstd,
+                     const OptionalTensor& weight, const OptionalTensor& bias);
+/// The sums over `dims` of `grad * weight`, with and without the factor `(input - mean) * rstd`.
+std::tuple<at::Tensor, at::Tensor> normalise_sums(const at::Tensor& grad, const at::Tensor& input,
+                                                  const at::Tensor& mean, const at::Tensor& rstd,
+                                                  const OptionalTensor& weight,
+                                                  at::IntArrayRef dims);
+/// The gradient of the input, given those sums over the `count` elements that share a mean.
+at::Tensor normalise_input_grad(const at::Tensor& grad, const at::Tensor& input,
+                                const at::Tensor& mean, const at::Tensor& rstd,
+                                const OptionalTensor& weight, const at::Tensor& along,
+                                const at::Tensor& sum, int64_t count);
 
 // In the batch norm operators, dimension 1 of `input` holds the channels, and the one-dimensional
 // arguments have an element for each.

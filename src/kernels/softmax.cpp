@@ -247,7 +247,9 @@ void cross_entropy_backward(const Tensor& result, const Tensor& log_probabilitie
       const int64_t first = row * width;
       if (places[row] >= 0) {
         scale_probabilities(out + first, outputs + first, width, -grads[row]);
-        out[first + places[row]] += grads[row];
+        if (places[row] < width) {
+          out[first + places[row]] += grads[row];
+        }
       } else {  // A row of log-softmax is NaN throughout or nowhere.
         std::fill_n(out + first, width, std::isnan(outputs[first]) ? outputs[first] : 0);
       }

@@ -49,6 +49,7 @@ void model_on(const Kernel& model, Kernel& fused) {
   fused.operands = model.operands;
   fused.call.operand_positions = model.call.operand_positions;
   fused.call.operand_types = model.call.operand_types;
+  fused.slicing.start_arguments = model.slicing.start_arguments;
   fused.rule = model.rule;
   fused.results = {model.results[0]};
   fused.results[0].workspace = 0;
@@ -93,7 +94,17 @@ std::optional<Fusion> fuse_dropout(const Graph& graph, const Kernel& multiply, V
 
 /// Takes the arguments of `nll_loss_backward`, whose "self" now has the log-probabilities.
 void cross_entropy_backward(const Stack& arguments, at::TensorList results) {
-  enum Argument : uint8_t { Grad, Self, Target, Weight, Reduction, IgnoreIndex, TotalWeight };
+  enum Argument : uint8_t {
+    Grad,
+    Self,
+    Target,
+    Weight,
+    Reduction,
+    IgnoreIndex,
+    TotalWeight,
+    Classes,
+    FirstClass
+  };
   const Tensor& result = results[0];
   const int64_t reduction = arguments[Reduction].toInt();
   const Tensor target = arguments[Target].toTensor().contiguous();
@@ -113,10 +124,12 @@ void cross_entropy_backward(const Stack& arguments, at::TensorList results) {
     auto* out = label_grads.mutable_data_ptr<scalar_t>();
     for (int64_t row = 0; row < target.numel(); ++row) {
       const int64_t label = targets[row];
-      places[row] = label == arguments[IgnoreIndex].toInt() ? -1 : label;
+      places[row] = -1;
       if (label != arguments[IgnoreIndex].toInt()) {
-        TORCH_CHECK_INDEX(0 <= label && label < result.size(1), "Target ", label,
+        TORCH_CHECK_INDEX(0 <= label && label < arguments[Classes].toInt(), "Target ", label,
                           " is out of bounds.");
+        const int64_t place = label - arguments[FirstClass].toInt();
+        places[row] = place < 0 ? result.size(1) : place;
         out[row] = -(grads[reduction == at::Reduction::None ? row : 0] / divisor) *
                    (scales != nullptr ? scales[label] : 1);
       }

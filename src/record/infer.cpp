@@ -156,6 +156,18 @@ bool take_returns(Kernel& kernel, const c10::FunctionSchema& schema, Stack retur
   return true;
 }
 
+void return_targets(const c10::FunctionSchema& schema, const Stack& arguments, Stack& returns) {
+  for (size_t i = 0; i < returns.size(); ++i) {
+    if (const c10::AliasInfo* alias = schema.returns()[i].alias_info()) {
+      const auto is_target = [&](const c10::Argument& a) {
+        return a.alias_info() != nullptr && *a.alias_info() == *alias;
+      };
+      returns[i] = arguments.at(std::ranges::find_if(schema.arguments(), is_target) -
+                                schema.arguments().begin());
+    }
+  }
+}
+
 bool is_scalar_data(const rules::Call& call, const OperatorInfo& info, size_t argument) {
   const c10::IValue& value = call.arguments()[argument];
   if (value.isTensor()) {
@@ -173,9 +185,8 @@ bool is_scalar_data(const rules::Call& call, const OperatorInfo& info, size_t ar
 namespace {
 
 /// With no `returns`, it asks the meta kernel.
-std::shared_ptr<const Kernel> make_kernel(const rules::Call& call, const OperatorInfo& info,
-                                          std::vector<int32_t> counters,
-                                          std::optional<Stack> returns) {
+std::shared_ptr<Kernel> make_kernel(const rules::Call& call, const OperatorInfo& info,
+                                    std::vector<int32_t> counters, std::optional<Stack> returns) {
   auto kernel = std::make_shared<Kernel>();
   kernel->name = info.name;
   kernel->call.op = call.op();
@@ -212,9 +223,9 @@ std::shared_ptr<const Kernel> make_kernel(const rules::Call& call, const Operato
 
 }  // namespace
 
-std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const OperatorInfo& info,
-                                           std::vector<int32_t> counters) {
-  const std::shared_ptr<const Kernel> kernel = make_kernel(call, info, counters, std::nullopt);
+std::shared_ptr<Kernel> infer_kernel(const rules::Call& call, const OperatorInfo& info,
+                                     std::vector<int32_t> counters) {
+  const std::shared_ptr<Kernel> kernel = make_kernel(call, info, counters, std::nullopt);
   std::optional<Stack> corrected = kernel ? corrected_returns(*kernel, call, info) : std::nullopt;
   return corrected ? make_kernel(call, info, std::move(counters), std::move(corrected)) : kernel;
 }

@@ -8,8 +8,8 @@ namespace wholebatch::record {
 /// Works out a call's results from its meta kernel, and its rule from the table. `counters` are
 /// the operands known to count 0, 1, 2, ... Throws what the meta kernel throws, and returns null
 /// if a placeholder cannot stand for a result.
-std::shared_ptr<const Kernel> infer_kernel(const rules::Call& call, const OperatorInfo& info,
-                                           std::vector<int32_t> counters);
+std::shared_ptr<Kernel> infer_kernel(const rules::Call& call, const OperatorInfo& info,
+                                     std::vector<int32_t> counters);
 
 /// A tensor of this type on the meta device.
 at::Tensor meta_like(const TensorType& type);
@@ -19,6 +19,9 @@ at::Tensor meta_like(const TensorType& type);
 void take_arguments(Kernel& kernel, const rules::Call& call, const OperatorInfo& info);
 bool take_returns(Kernel& kernel, const c10::FunctionSchema& schema, Stack returns,
                   at::Device device);
+
+/// Fills in the returns that are arguments which the call wrote.
+void return_targets(const c10::FunctionSchema& schema, const Stack& arguments, Stack& returns);
 
 /// Whether the argument's value belongs to the node and not to its kernel.
 bool is_scalar_data(const rules::Call& call, const OperatorInfo& info, size_t argument);

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "aten/tensor_state.h"
+#include "record/diagonals.h"
 #include "record/infer.h"
 
 namespace wholebatch::record {
@@ -177,7 +178,7 @@ KernelPtr shared_twin(Key key, const KernelPtr& kernel) {
 }  // namespace
 
 KernelPtr call_kernel(const rules::Call& call, const OperatorInfo& info,
-                      std::vector<int32_t> counters) {
+                      std::vector<int32_t> counters, Expander& expander) {
   Key key(info.custom ? "custom" : "call");
   key.add(info.custom ? info.custom->id : std::bit_cast<intptr_t>(&info));
   key.add(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 1 |
@@ -193,7 +194,13 @@ KernelPtr call_kernel(const rules::Call& call, const OperatorInfo& info,
       return nullptr;
     }
   }
-  const auto infer = [&] { return infer_kernel(call, info, counters); };
+  const auto infer = [&]() -> KernelPtr {
+    const std::shared_ptr<Kernel> kernel = infer_kernel(call, info, counters);
+    if (kernel) {
+      expander.expand(*kernel, call, info);
+    }
+    return kernel;
+  };
   return info.custom ? shared_twin(std::move(key), infer()) : Cache::get().find_or(key, infer);
 }
 
@@ -213,6 +220,7 @@ KernelPtr view_kernel(const TensorType& base, const TensorType& view) {
     kernel.rule = ir::view_rule(base.geometry, view.geometry);
     kernel.linear = view.element == base.element && view.geometry.is_dense() &&
                     view.geometry.span() == base.geometry.span();
+    expand_diagonal(kernel, base, view);
   });
 }
 
@@ -223,14 +231,17 @@ KernelPtr scatter_kernel(const TensorType& base, const TensorType& view) {
     kernel.implementation.window = view;
     kernel.add_result(base);
     kernel.rule = ir::scatter_rule(base.geometry, view.geometry);
+    expand_diagonal(kernel, base, view);
   });
 }
 
-KernelPtr copy_kernel(const TensorType& type) {
-  return builtin("copy", {&type}, [&](Kernel& kernel) {
+KernelPtr copy_kernel(const TensorType& type) { return copy_kernel(type, type.densified()); }
+
+KernelPtr copy_kernel(const TensorType& type, const TensorType& result) {
+  return builtin("copy", {&type, &result}, [&](Kernel& kernel) {
     kernel.implementation.method = Implementation::Method::Copy;
-    kernel.operands = {{.reusable = type.geometry.is_dense()}};
-    kernel.add_result(type.densified());
+    kernel.operands = {{.reusable = type.geometry.is_dense() && result == type.densified()}};
+    kernel.add_result(result);
     for (int32_t dim = 0; dim < type.geometry.rank(); ++dim) {
       kernel.rule.factors.push_back({type.geometry.sizes[dim], {{dim, 1}}, {{dim, 1}}});
     }

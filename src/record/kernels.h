@@ -8,15 +8,16 @@
 #include <memory>
 
 #include "aten/kernel.h"
+#include "record/expansion.h"
 #include "record/operator_info.h"
 
 namespace wholebatch::record {
 
 using KernelPtr = std::shared_ptr<const Kernel>;
 
-/// As `infer_kernel`.
+/// As `infer_kernel`, with its expansion.
 KernelPtr call_kernel(const rules::Call& call, const OperatorInfo& info,
-                      std::vector<int32_t> counters);
+                      std::vector<int32_t> counters, Expander& expander);
 
 KernelPtr input_kernel(TensorType type);
 /// In these two, the view's offset counts from the start of the dense base.
@@ -24,6 +25,8 @@ KernelPtr view_kernel(const TensorType& base, const TensorType& view);
 KernelPtr scatter_kernel(const TensorType& base, const TensorType& view);
 /// Makes a dense copy.
 KernelPtr copy_kernel(const TensorType& type);
+/// The same into another dtype or other strides.
+KernelPtr copy_kernel(const TensorType& type, const TensorType& result);
 /// The kernel that stands for `reader` and for `maker`, which makes its operand.
 KernelPtr fused_kernel(const char* name, const Kernel& reader, const Kernel& maker,
                        c10::function_ref<void(Kernel&)> finish);

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "aten/internals.h"
+#include "record/infer.h"
 #include "wholebatch/errors.h"
 
 namespace wholebatch::record {
@@ -97,6 +98,10 @@ bool leaves_for_meta(const rules::Call& call) {
 }  // namespace
 
 void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
+  if (expander_.is_open()) {
+    expander_.dispatch(op, stack);
+    return;
+  }
   const std::shared_ptr<const OperatorInfo> info = operator_info(op);
   if (const auto leaf = leaf_being_accumulated()) {
     journal_.remember_grad(*leaf);
@@ -256,7 +261,7 @@ KernelPtr Recorder::kernel_for(const Pending& pending, std::exception_ptr& failu
     }
   }
   try {
-    return call_kernel(pending.call(), pending.info, std::move(counters));
+    return call_kernel(pending.call(), pending.info, std::move(counters), expander_);
   } catch (const c10::NotImplementedError&) {
     return nullptr;
   } catch (const std::exception&) {
@@ -298,16 +303,7 @@ void Recorder::record(Pending& pending, const Kernel& kernel) {
   for (const Position position : kernel.call.return_positions) {
     set_tensor_at(returns, position, results.emplace_back(storages_.make_placeholder(value++)));
   }
-  const c10::FunctionSchema& schema = pending.op.schema();
-  for (size_t i = 0; i < returns.size(); ++i) {
-    if (const c10::AliasInfo* alias = schema.returns()[i].alias_info()) {
-      const auto is_target = [&](const c10::Argument& a) {
-        return a.alias_info() != nullptr && *a.alias_info() == *alias;
-      };
-      returns[i] = pending.stack.at(std::ranges::find_if(schema.arguments(), is_target) -
-                                    schema.arguments().begin());
-    }
-  }
+  return_targets(pending.op.schema(), pending.stack, returns);
   note_history(pending, is_split, results);
   pending.stack = std::move(returns);
 }
@@ -351,11 +347,6 @@ Tracked& Recorder::prepare_split(const at::Tensor& tensor) {
     source->checksums.clear();  // A loader may have refilled it.
   }
   return tracked;
-}
-
-bool Recorder::has_batch_in(const at::Tensor& tensor, const std::vector<int64_t>& dims) {
-  const ir::Layout batch = trace_.batch(storages_.read(tensor));
-  return batch && std::ranges::find(dims, batch.dim) != dims.end();
 }
 
 bool Recorder::draws_by_counter(const at::Tensor& tensor) {

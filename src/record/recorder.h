@@ -96,7 +96,6 @@ class Recorder final : private rules::Tracer {
     ir::Layout batch_in(const at::Tensor& result, bool is_dynamic) const;
   };
 
-  bool has_batch_in(const at::Tensor& tensor, const std::vector<int64_t>& dims) override;
   bool draws_by_counter(const at::Tensor& tensor) override;
 
   void view(Pending& pending);
@@ -124,6 +123,7 @@ class Recorder final : private rules::Tracer {
   Random random_;
   Deferrals deferrals_;
   bool runs_at_once_ = false;
+  Expander expander_{frontend_};
   /// The operator whose lowering is running. Its own calls of that operator are not lowered again.
   const OperatorInfo* lowering_ = nullptr;
 };

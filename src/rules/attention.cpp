@@ -1,5 +1,8 @@
-// The fused attention kernels. Without dropout they run a micro-batch at a time. With dropout their
-// masks would depend on where the batch is cut, so they are lowered to plain operators.
+// The fused attention kernels. Without dropout they are cut along the batch, the heads and the
+// queries. With dropout their masks would depend on the cut, so they are lowered to plain
+// operators.
+
+#include "kernels/attention.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
@@ -19,18 +22,183 @@ namespace {
 
 using at::Tensor;
 
+using Fused = ops::Attention::Kernel;
+
+Fused kernel_of(const Call& call) {
+  const std::string& name = call.op().schema().name();
+  const auto says = [&](const char* word) { return name.find(word) != std::string::npos; };
+  if (says("flash")) {
+    return says("cpu") ? Fused::Cpu : Fused::Flash;
+  }
+  return says("cudnn") ? Fused::Cudnn : Fused::Efficient;
+}
+
+const char* bias_name(const Call& call) {
+  return kernel_of(call) == Fused::Cpu ? "attn_mask" : "attn_bias";
+}
+
+bool wants_bias_grad(const Call& call) {
+  return call.has("grad_input_mask") && call["grad_input_mask"].toBoolList()[3];
+}
+
+/// Under a causal mask, the last key that the first query sees. FlashAttention aligns the last
+/// query with the last key, and the others the first ones.
+int64_t diagonal_of(const Call& call) {
+  return kernel_of(call) == Fused::Flash ? call.tensor("key").size(2) - call.tensor("query").size(2)
+                                         : 0;
+}
+
+Tensor without_future(const Tensor& scores, const Call& call) {
+  const Tensor future = at::ones({call.tensor("query").size(2), call.tensor("key").size(2)},
+                                 scores.options().dtype(at::kBool))
+                            .triu(1 + diagonal_of(call));
+  return scores.masked_fill(future, -std::numeric_limits<double>::infinity());
+}
+
+bool is_plain(const Call& call) {
+  return call.number("dropout_p") == 0 && !call.flag("return_debug_mask");
+}
+
+/// The diagonal comes after the schema's arguments.
+ops::Attention attention_of(const Call& call) {
+  return {kernel_of(call),
+          call.tensor("query"),
+          call.tensor("key"),
+          call.tensor("value"),
+          call.optional_tensor(bias_name(call)).value_or(Tensor()),
+          call["scale"].toOptional<double>(),
+          call.flag("is_causal") ? std::optional(call.arguments().back().toInt()) : std::nullopt};
+}
+
+void run_forward(const c10::OperatorHandle& op, Stack& stack) {
+  const Call call(op, stack);
+  const bool wants_sums = !call.has("compute_log_sumexp") || call.flag("compute_log_sumexp");
+  auto [output, sums] = ops::attend(attention_of(call), wants_sums);
+  stack = {std::move(output), std::move(sums)};
+}
+
+void run_backward(const c10::OperatorHandle& op, Stack& stack) {
+  const Call call(op, stack);
+  const ops::Attention attention = attention_of(call);
+  // A forward call that was not recorded returned these in its kernel's own shape.
+  const Tensor sums = call.tensor("logsumexp").flatten(2).narrow(2, 0, attention.query.size(2));
+  auto [query, key, value, bias] = ops::attend_backward(attention, {call.tensor("out"), sums},
+                                                        call.tensor("0"), wants_bias_grad(call));
+  stack = {std::move(query), std::move(key), std::move(value), std::move(bias)};
+}
+
+/// Each head of the keys serves a group of heads of the queries. Either count can be cut.
+void add_heads(Builder& builder, bool is_backward) {
+  const int64_t heads = builder.tensor("query").size(1);
+  const int64_t key_heads = builder.tensor("key").size(1);
+  if (key_heads == 0 || heads % key_heads != 0 || builder.tensor("value").size(1) != key_heads) {
+    return;
+  }
+  ir::Factor groups{key_heads};
+  ir::Factor members{heads / key_heads};
+  const auto add = [&](std::vector<ir::Place> ir::Factor::* side, const ir::Geometry& geometry,
+                       bool is_key) {
+    const bool has_heads = !is_key && geometry.rank() >= 3 && geometry.sizes[1] == heads;
+    (groups.*side)
+        .push_back(is_key || has_heads ? ir::Place{1, is_key ? 1 : members.size} : ir::Place{});
+    (members.*side).push_back(has_heads ? ir::Place{1, 1} : ir::Place{});
+  };
+  const Kernel& kernel = builder.kernel();
+  for (int32_t i = 0; i < std::ssize(kernel.operands); ++i) {
+    add(&ir::Factor::operands, builder.operand_geometry(i),
+        i == builder.operand("key") || i == builder.operand("value"));
+  }
+  for (int32_t i = 0; i < std::ssize(kernel.results); ++i) {
+    add(&ir::Factor::results, builder.result_geometry(i), is_backward && (i == 1 || i == 2));
+  }
+  if (std::ranges::all_of(groups.results, &ir::Place::operator bool)) {
+    builder.add_factor(std::move(groups));
+    builder.add_factor(std::move(members));
+  }
+}
+
+/// The keys and values stay whole along their length, and their gradients are summed.
+void label_attention(Builder& builder, bool is_backward) {
+  const bool is_causal = builder.flag("is_causal");
+  const std::optional<Tensor> bias = builder.optional_tensor(bias_name(builder));
+  const int32_t diagonal = builder.append_argument(diagonal_of(builder));
+  builder.kernel().implementation.substitute = is_backward ? run_backward : run_forward;
+  builder.kernel().slicing.can_widen = kernel_of(builder) == Fused::Cpu;
+  if (bias && bias->dim() == 3) {
+    return;  // The kernels disagree on what its first dimension is.
+  }
+  const bool cuts_queries = !is_causal || (!bias && diagonal_of(builder) >= 0);
+  const auto label = [&](std::string pattern) {
+    for (size_t at = pattern.find('#'); at != std::string::npos; at = pattern.find('#')) {
+      pattern[at] = cuts_queries ? 'q' : '_';
+    }
+    builder.pattern(pattern);
+  };
+  label("query:b_#_ key:b___ value:b___ ->");
+  if (bias) {
+    label(c10::str("~", bias_name(builder), ":b_#_ ->"));
+  }
+  label(is_backward ? c10::str("0:b_#_ out:b_#_ logsumexp:b_#* -> b_#_ +b___ +b___",
+                               wants_bias_grad(builder) ? " b_#_" : "")
+                    : "-> b_#_ b_#");
+  add_heads(builder, is_backward);
+  if (is_causal && cuts_queries) {
+    builder.holds_start({diagonal, builder.operand("query"), 2});
+  }
+}
+
 /// `products` is the number of matrix products over [queries, keys] that the kernel makes.
 void size_attention(Builder& builder, int products) {
-  const ir::Geometry& query = builder.operand_geometry(builder.operand("query"));
-  const int64_t keys = builder.operand_geometry(builder.operand("key")).sizes.at(2);
-  builder.kernel().flops =
-      2.0 * products * static_cast<double>(query.numel()) * static_cast<double>(keys);
+  builder.kernel().flops = 2.0 * products * static_cast<double>(builder.tensor("query").numel()) *
+                           static_cast<double>(builder.tensor("key").size(2));
   builder.copies_to_contiguous();
 }
 
-void cpu_attention(Builder& builder) {
-  builder.pattern("query:bh__ key:bh__ value:bh__ ~attn_mask:bh__ -> bh__ bh_");
+void attention(Builder& builder) {
   size_attention(builder, 2);
+  if (is_plain(builder)) {
+    label_attention(builder, /*is_backward=*/false);
+  }
+  if (builder.flag("is_causal") && kernel_of(builder) != Fused::Flash) {
+    // See Note [Tiles of keys].
+    for (Kernel::Result& result : builder.kernel().results) {
+      result.workspace = result.geometry.bytes() * (result.geometry.rank() == 3 ? 4 : 1);
+    }
+  }
+}
+
+void attention_backward(Builder& builder) {
+  size_attention(builder, 5);
+  if (is_plain(builder)) {
+    label_attention(builder, /*is_backward=*/true);
+  }
+  Kernel& kernel = builder.kernel();
+  for (const char* name : {"query", "key", "value"}) {
+    // A tile's gradients. See Note [Tiles of keys].
+    const int32_t operand = builder.operand(name);
+    kernel.operands[operand].partial_workspace += builder.operand_geometry(operand).bytes();
+  }
+  if (kernel_of(builder) != Fused::Cpu) {
+    // The kernels sum the gradients in float32, and make those of the keys for each query head.
+    const int64_t group =
+        builder.tensor("query").size(1) / std::max<int64_t>(builder.tensor("key").size(1), 1);
+    for (size_t i = 0; i < kernel.results.size(); ++i) {
+      const ir::Geometry& geometry = kernel.results[i].geometry;
+      kernel.results[i].workspace =
+          geometry.numel() *
+          std::max<int64_t>(sizeof(float), i == 1 || i == 2 ? group * geometry.itemsize : 0);
+    }
+  }
+}
+
+/// A tile in which a mask hides all of a query's keys has no true log-sum-exp to be merged by. So
+/// the causal mask joins the other.
+Returns expand_causal_with_mask(const Call& call) {
+  if (!call.flag("is_causal") || !call.has("attn_mask")) {
+    return std::nullopt;
+  }
+  return call.call_with(
+      {{"attn_mask", without_future(call.tensor("attn_mask"), call)}, {"is_causal", false}});
 }
 
 /// The meta kernel of PyTorch 2.11 gives float log-sum-exps for double operands.
@@ -40,71 +208,25 @@ void fix_cpu_attention(const Call& /*call*/, at::Device /*device*/, Stack& retur
   returns[1] = at::empty_strided(sums.sizes(), sums.strides(), sums.options().dtype(dtype));
 }
 
-void cpu_attention_backward(Builder& builder) {
-  builder.pattern(
-      "grad_out:bh__ query:bh__ key:bh__ value:bh__ out:bh__ logsumexp:bh_ ~attn_mask:bh__ "
-      "-> bh__ bh__ bh__");
-  size_attention(builder, 5);
-}
-
 // Note [What attention saves]
 // Besides its output, a GPU kernel returns log-sum-exps and the state of its generator, whose
 // shapes, dtypes and devices vary with the kernel and the version. Only its own backward reads
-// them. So they are opaque: each micro-batch hands what it really returned to its own backward.
+// them. A recorded call returns the log-sum-exps in one shape for all kernels, and no state.
 // A lowered call returns its dropout mask as the seed, which is how its backward knows it.
 
 /// Where a kernel returns the state of its generator: two tensors, from here on.
 size_t seed_return(const Call& call) { return call.op().schema().returns().size() == 4 ? 2 : 6; }
 
 void fix_gpu_attention(const Call& call, at::Device /*device*/, Stack& returns) {
-  const Tensor output = returns[0].toTensor();
-  for (const size_t i : {seed_return(call), seed_return(call) + 1}) {
-    returns[i] = at::empty({output.size(0), 2}, output.options().dtype(at::kLong));
+  if (!is_plain(call)) {
+    return;
   }
-  if (call.has("compute_log_sumexp") && !call.flag("compute_log_sumexp")) {
-    returns[1] = Tensor();
-  }
-  if (call.has("return_debug_mask") && !call.flag("return_debug_mask")) {
-    returns.back() = Tensor();
-  }
-}
-
-/// Puts the batch first in all results, and in the operands that have all their dimensions.
-void label_batch(Builder& builder) {
-  const auto batch_first = [](int rank) {
-    Builder::Labels labels(std::max(rank, 1), Builder::kWhole);
-    labels[0] = 0;
-    return labels;
-  };
-  const Kernel& kernel = builder.kernel();
-  for (int32_t i = 0; i < std::ssize(kernel.operands); ++i) {
-    const bool is_bias = kernel.call.operand_positions[i].index == builder.index("attn_bias");
-    if (const int rank = builder.operand_geometry(i).rank(); !is_bias || rank == 4) {
-      builder.label_operand(i, batch_first(rank), is_bias);
-    }
-  }
-  for (int32_t i = 0; i < std::ssize(kernel.results); ++i) {
-    builder.label_result(i, batch_first(builder.result_geometry(i).rank()));
-  }
-}
-
-void gpu_attention(Builder& builder) {
-  label_batch(builder);
-  auto& results = builder.kernel().results;
-  for (size_t i = 1; i < results.size(); ++i) {
-    results[i].opaque = true;  // See Note [What attention saves].
-  }
-  size_attention(builder, 2);
-}
-
-void gpu_attention_backward(Builder& builder) {
-  if (builder.number("dropout_p") == 0) {
-    label_batch(builder);
-  }
-  size_attention(builder, 5);
-  // The kernels sum the gradients in float32.
-  for (Kernel::Result& result : builder.kernel().results) {
-    result.workspace = result.geometry.numel() * static_cast<int64_t>(sizeof(float));
+  std::replace_if(returns.begin() + 1, returns.end(), std::mem_fn(&c10::IValue::isTensor),
+                  Tensor());
+  if (!call.has("compute_log_sumexp") || call.flag("compute_log_sumexp")) {
+    const Tensor output = returns[0].toTensor();
+    returns[1] = at::empty(output.sizes().slice(0, 3),
+                           output.options().dtype(at::toOpMathType(output.scalar_type())));
   }
 }
 
@@ -114,9 +236,8 @@ Stack gpu_attention_backward_shapes(const Call& call) {
                 at::empty_like(call.tensor("value"))};
   if (call.has("grad_input_mask")) {
     const Tensor bias = call.optional_tensor("attn_bias").value_or(Tensor());
-    returns.emplace_back(bias.defined() && call["grad_input_mask"].toBoolList()[3]
-                             ? bias.new_empty(bias.sizes())
-                             : Tensor());
+    returns.emplace_back(bias.defined() && wants_bias_grad(call) ? bias.new_empty(bias.sizes())
+                                                                 : Tensor());
   }
   return returns;
 }
@@ -154,16 +275,7 @@ class PlainAttention {
     if (call.has("attn_bias")) {
       masked = masked + call.tensor("attn_bias");
     }
-    if (call.flag("is_causal")) {
-      // FlashAttention aligns the last query with the last key, and the others the first ones.
-      const bool is_flash = call.op().schema().name().find("flash") != std::string::npos;
-      const int64_t queries = query.size(2);
-      const int64_t keys = key.size(2);
-      const Tensor future = at::ones({queries, keys}, query.options().dtype(at::kBool))
-                                .triu(1 + (is_flash ? keys - queries : 0));
-      masked = masked.masked_fill(future, -std::numeric_limits<double>::infinity());
-    }
-    return masked;
+    return call.flag("is_causal") ? without_future(masked, call) : masked;
   }
 };
 
@@ -209,7 +321,7 @@ Returns lower_dropout_attention_backward(const Call& call, Tracer& /*tracer*/) {
                 gradient_of(call.tensor("value"), (plain.weights * kept).mT().matmul(grad))};
   if (call.has("grad_input_mask")) {
     const Tensor bias = call.optional_tensor("attn_bias").value_or(Tensor());
-    returns.emplace_back(bias.defined() && call["grad_input_mask"].toBoolList()[3]
+    returns.emplace_back(bias.defined() && wants_bias_grad(call)
                              ? score_grad.sum_to_size(bias.sizes()).to(bias.scalar_type())
                              : Tensor());
   }
@@ -219,15 +331,15 @@ Returns lower_dropout_attention_backward(const Call& call, Tracer& /*tracer*/) {
 }  // namespace
 
 void add_attention(Table& table) {
-  table["_scaled_dot_product_flash_attention_for_cpu"] = {.describe = cpu_attention,
-                                                          .fix_returns = fix_cpu_attention};
-  table.rule({"_scaled_dot_product_flash_attention_for_cpu_backward"}, cpu_attention_backward);
+  table["_scaled_dot_product_flash_attention_for_cpu"] = {
+      .describe = attention, .expand = expand_causal_with_mask, .fix_returns = fix_cpu_attention};
+  table["_scaled_dot_product_flash_attention_for_cpu_backward"] = {
+      .describe = attention_backward, .expand = expand_causal_with_mask};
   for (const std::string kernel : {"flash", "efficient", "cudnn"}) {
     const std::string name = "_scaled_dot_product_" + kernel + "_attention";
-    table[name + "."] = {.describe = gpu_attention,
-                         .lower = lower_dropout_attention,
-                         .fix_returns = fix_gpu_attention};
-    table[name + "_backward."] = {.describe = gpu_attention_backward,
+    table[name + "."] = {
+        .describe = attention, .lower = lower_dropout_attention, .fix_returns = fix_gpu_attention};
+    table[name + "_backward."] = {.describe = attention_backward,
                                   .lower = lower_dropout_attention_backward,
                                   .meta = gpu_attention_backward_shapes};
   }

@@ -150,6 +150,19 @@ void Builder::holds_size(std::string_view name, std::string_view operand_name, i
   kernel_->slicing.size_arguments.push_back({index(name), operand(operand_name), dim});
 }
 
+int32_t Builder::append_argument(int64_t value) {
+  kernel_->call.arguments.emplace_back(value);
+  return static_cast<int32_t>(kernel_->call.arguments.size()) - 1;
+}
+
+void Builder::makes_temporaries(std::string_view name, int count) {
+  const auto& [geometry, element] = kernel_->call.operand_types[operand(name)];
+  const at::ScalarType wide = partial_dtype(element.dtype);
+  count += wide != element.dtype && element.device.is_cpu() ? 1 : 0;
+  kernel_->operands[operand(name)].workspace +=
+      count * geometry.numel() * static_cast<int64_t>(c10::elementSize(wide));
+}
+
 void Builder::copies_to_contiguous() {
   for (int32_t i = 0; i < std::ssize(operands_); ++i) {
     if (!operand_geometry(i).is_contiguous() && !kernel_->operands[i].shape_only) {
@@ -215,9 +228,19 @@ void Builder::allow_for_widening() {
     const at::ScalarType wide = partial_dtype(element.dtype);
     // The kernel's own workspace doubles too.
     if (wide != element.dtype && converts) {
-      kernel_->operands[i].partial_workspace =
+      kernel_->operands[i].partial_workspace +=
           geometry.numel() * static_cast<int64_t>(c10::elementSize(wide)) +
           kernel_->operands[i].workspace;
+    }
+  }
+}
+
+void Builder::mark_ordered() {
+  for (ir::Factor& factor : kernel_->rule.factors) {
+    for (const Slicing::StartArgument start : kernel_->slicing.start_arguments) {
+      const ir::Place place =
+          start.operand < 0 ? factor.results[0] : factor.operands[start.operand];
+      factor.is_ordered |= place.dim == start.dim;
     }
   }
 }
@@ -238,6 +261,7 @@ void Builder::finish() {
       }
     }
   }
+  mark_ordered();
 }
 
 Builder::Labels labels_except(int64_t rank, const std::vector<int64_t>& dims) {

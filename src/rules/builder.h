@@ -50,6 +50,15 @@ class Builder : public Call {
   /// The argument is the shape of the first result, or one size of an operand.
   void holds_shape(std::string_view name);
   void holds_size(std::string_view name, std::string_view operand_name, int32_t dim);
+  /// The argument moves with the start of a piece, and so the factor in that dimension is ordered.
+  void holds_start(Slicing::StartArgument start) {
+    kernel_->slicing.start_arguments.push_back(start);
+  }
+  /// Adds an integer after the schema's arguments, and returns its place.
+  int32_t append_argument(int64_t value);
+  /// Allows for `count` tensors of the operand's size in at least single precision, and for the
+  /// CPU's conversion of it.
+  void makes_temporaries(std::string_view name, int count);
   /// Allows for the kernel's contiguous copies of those operands that are not.
   void copies_to_contiguous();
   /// Allows for the CPU's copies of those operands that have another dtype than the result.
@@ -67,6 +76,7 @@ class Builder : public Call {
   Labels parse_dims(std::string_view dims, int rank, bool broadcasts);
   std::optional<ir::Factor> factor_of(Label label) const;
   void allow_for_widening();
+  void mark_ordered();
 
   Kernel* kernel_;
   std::vector<Labelled> operands_;

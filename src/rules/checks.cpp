@@ -27,13 +27,6 @@ void check_probabilities(const c10::OperatorHandle& op, const Stack& arguments) 
   ops::check_range(call.tensor("target"), 0, 1, "all elements of target should be between 0 and 1");
 }
 
-void check_labels(const c10::OperatorHandle& op, const Stack& arguments) {
-  const Call call(op, arguments);
-  const Tensor self = call.tensor("self");
-  ops::check_indices(call.tensor("target"), self.size(self.dim() > 1 ? 1 : 0),
-                     call.integer("ignore_index"), "Target");
-}
-
 void check_tokens(const c10::OperatorHandle& op, const Stack& arguments) {
   const Call call(op, arguments);
   ops::check_indices(call.tensor("indices"), call.integer("num_weights"), std::nullopt,
@@ -131,7 +124,6 @@ bool assert_sparse_tokens(const Call& call) {
 void add_checks(Table& table) {
   table.rule({"in_range"}, [](Builder& builder) { builder.pointwise(); });
   table.extend({"binary_cross_entropy_backward"}, with_check(check_probabilities));
-  table.extend({"nll_loss_backward", "nll_loss2d_backward"}, with_check(check_labels));
   table.extend({"embedding_dense_backward"}, with_check(check_tokens));
 
   const auto assert_first = [&](Table::Names names, bool (*asserts)(const Call&)) {

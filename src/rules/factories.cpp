@@ -1,4 +1,4 @@
-// Operators whose result is one number everywhere. They read no data, so they can be made in
+// Operators that make a tensor from its shape alone. They read no data, so they can be made in
 // whatever micro-batches their consumers want.
 
 #include "rules/table.h"
@@ -28,6 +28,16 @@ void fill_from_tensor(Builder& builder) {
   builder.shape_only("self");
 }
 
+void eye(Builder& builder) {
+  builder.pattern("-> rc");
+  const int32_t offset = builder.append_argument(0);
+  builder.holds_start({.index = offset, .dim = 0});
+  builder.holds_start({.index = offset, .dim = 1, .sign = -1});
+  builder.kernel().implementation.direct = [](const Stack& arguments, at::TensorList results) {
+    results[0].zero_().diagonal(arguments.back().toInt()).fill_(1);
+  };
+}
+
 }  // namespace
 
 void add_factories(Table& table) {
@@ -43,6 +53,7 @@ void add_factories(Table& table) {
   add({"empty_like", "full_like", "fill.Scalar"}, {}, true);
   add({"zeros_like", "zero"}, 0, true);
   add({"ones_like"}, 1, true);
+  table.rule({"eye.", "eye.m"}, eye);
   table.rule({"fill_.Tensor"}, fill_from_tensor);
   table.lower({"fill.Tensor"}, decompose);
 }

@@ -5,6 +5,7 @@
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/zeros.h>
 
+#include "kernels/checks.h"
 #include "rules/table.h"
 
 namespace wholebatch::rules {
@@ -17,6 +18,11 @@ constexpr int64_t kMean = at::Reduction::Mean;
 constexpr int64_t kSum = at::Reduction::Sum;
 
 Tensor wide_sum(const Tensor& terms) { return terms.sum(at::toOpMathType(terms.scalar_type())); }
+
+int64_t class_count(const Call& call) {
+  const Tensor self = call.tensor("self");
+  return self.size(self.dim() > 1 ? 1 : 0);
+}
 
 /// Counted from the labels alone, so that the backward pass need not wait for the forward one.
 Tensor total_weight(const Call& call) {
@@ -47,9 +53,44 @@ Returns lower_nll(const Call& call, Tracer& /*tracer*/) {
   return Stack{cast(loss, self.scalar_type()), cast(weight, self.scalar_type())};
 }
 
+/// Calls the loss or its backward on a run of classes, and has it ignore the labels of the others.
+/// After the schema's arguments come the number of all classes, and the first of these.
+template <bool kIsBackward>
+void nll_of_some_classes(const c10::OperatorHandle& op, Stack& stack) {
+  const int64_t first = torch::jit::pop(stack).toInt();
+  const int64_t classes = torch::jit::pop(stack).toInt();
+  const Call call(op, stack);
+  const int64_t count = class_count(call);
+  const int64_t ignored = call.integer("ignore_index");
+  if (kIsBackward || count < classes) {  // See Note [Checks of data].
+    ops::check_indices(call.tensor("target"), classes, ignored, "Target");
+  }
+  if (count < classes) {
+    const Tensor labels = call.tensor("target").to(at::kLong) - first;
+    stack[call.index("target")] =
+        labels.masked_fill_(labels.lt(0) | labels.ge(count) | labels.eq(ignored - first), -1);
+    stack[call.index("ignore_index")] = -1;
+    if (call.has("weight")) {
+      stack[call.index("weight")] = call.tensor("weight").reshape(classes).narrow(0, first, count);
+    }
+  }
+  op.callBoxed(stack);
+}
+
+void allow_some_classes(Builder& builder, Implementation::Substitute substitute) {
+  Kernel& kernel = builder.kernel();
+  builder.append_argument(class_count(builder));
+  builder.holds_start({builder.append_argument(0), builder.operand("self"), 1});
+  kernel.implementation.substitute = substitute;
+  kernel.slicing.can_widen = false;  // Only one class has a term.
+  const int32_t target = builder.operand("target");
+  kernel.operands[target].workspace = 2 * builder.operand_geometry(target).bytes();
+}
+
 void nll(Builder& builder) {
   if (builder.integer("reduction") == kNone) {
-    builder.pattern("self:n_. target:n. -> n. +*");
+    builder.pattern("self:nc. target:n. -> +n. +*");
+    allow_some_classes(builder, nll_of_some_classes<false>);
   }
   builder.copies_to_contiguous();
 }
@@ -57,10 +98,11 @@ void nll(Builder& builder) {
 void nll_backward(Builder& builder) {
   if (builder.tensor("self").dim() > 1) {
     const bool reduced = builder.integer("reduction") != kNone;
-    builder.pattern(reduced ? "self:n_. target:n. -> n_."
-                            : "grad_output:n. self:n_. target:n. -> n_.");
+    builder.pattern(reduced ? "self:nc. target:n. -> nc."
+                            : "grad_output:n. self:nc. target:n. -> nc.");
   }
   builder.shape_only("self");
+  allow_some_classes(builder, nll_of_some_classes<true>);
 }
 
 Returns lower_loss(const Call& call, Tracer& /*tracer*/) {

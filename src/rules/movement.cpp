@@ -1,6 +1,5 @@
 // Operators that move elements about, and those that work along one dimension.
 
-#include <ATen/ops/arange.h>
 #include <c10/core/WrapDimMinimal.h>
 
 #include <numeric>
@@ -13,7 +12,7 @@ namespace {
 Describe along(const char* argument) {
   return [argument](Builder& builder) {
     builder.share_all_but(builder.dims(argument, builder.result_geometry(0).rank()),
-                          {"self", "grad_output", "grad", "output"});
+                          {"self", "grad_output"});
     builder.copies_to_contiguous();
   };
 }
@@ -66,16 +65,14 @@ void slice_backward(Builder& builder) {
   builder.holds_shape("input_sizes");
 }
 
-/// A slice along the batch can be one of the blocks that `cat` joined. Written through a view, it
-/// gets the factor that the view has.
-Returns lower_slice_backward(const Call& call, Tracer& tracer) {
+/// A slice can be one of the blocks that `cat` joined. Written through a view, it gets the factor
+/// that the view has.
+Returns expand_slice_backward(const Call& call) {
   const at::Tensor grad = call.tensor("grad_output");
   const std::vector<int64_t> sizes = call["input_sizes"].toIntVector();
   const int64_t dim = call.dims("dim", grad.dim()).at(0);
-  std::vector<int64_t> others = call.dims("", grad.dim());
-  others.erase(others.begin() + dim);
-  if (call.integer("step") != 1 || grad.size(dim) == sizes[dim] ||
-      std::gcd(grad.size(dim), sizes[dim]) == 1 || tracer.has_batch_in(grad, others)) {
+  if (call.integer("step") != 1 || grad.numel() == 0 || grad.size(dim) == sizes[dim] ||
+      std::gcd(grad.size(dim), sizes[dim]) == 1) {
     return std::nullopt;
   }
   const at::Tensor result = grad.new_zeros(sizes);
@@ -83,34 +80,24 @@ Returns lower_slice_backward(const Call& call, Tracer& tracer) {
   return Stack{result};
 }
 
-// No view of a micro-batch holds the diagonal of a batch-by-batch matrix, since that starts in
-// another column each time. An index can say which.
-
-bool is_main_diagonal(const Call& call, at::IntArrayRef sizes) {
-  return sizes.size() == 2 && sizes[0] == sizes[1] && call.integer("offset") == 0 &&
-         call.dims("dim1", 2) != call.dims("dim2", 2);
-}
-
-at::Tensor count_along(const at::Tensor& like) {
-  return at::arange(like.size(0), like.options().dtype(at::kLong)).unsqueeze(1);
-}
-
-Returns lower_diagonal(const Call& call, Tracer& tracer) {
-  const at::Tensor self = call.tensor("self");
-  if (!is_main_diagonal(call, self.sizes()) || !tracer.has_batch_in(self, {0, 1})) {
-    return decompose(call, tracer);
-  }
-  const at::Tensor rows = tracer.has_batch_in(self, {0}) ? self : self.t();
-  return Stack{rows.gather(1, count_along(rows)).squeeze(1)};
-}
-
-Returns lower_diagonal_backward(const Call& call, Tracer& tracer) {
+/// As PyTorch has it, except that the zeros are recorded and can be made in pieces.
+Returns lower_diagonal_backward(const Call& call, Tracer& /*tracer*/) {
   const at::Tensor grad = call.tensor("grad_output");
-  const std::vector<int64_t> sizes = call["input_sizes"].toIntVector();
-  if (!is_main_diagonal(call, sizes)) {
-    return decompose(call, tracer);
-  }
-  return Stack{grad.new_zeros(sizes).scatter_(1, count_along(grad), grad.unsqueeze(1))};
+  const at::Tensor result = grad.new_zeros(call["input_sizes"].toIntVector());
+  result.diagonal(call.integer("offset"), call.integer("dim1"), call.integer("dim2")).copy_(grad);
+  return Stack{result};
+}
+
+void triangle(Builder& builder) {
+  builder.pattern("self:.rc -> .rc");
+  builder.copies_to_contiguous();
+  const ir::Geometry& self = builder.operand_geometry(0);
+  const int32_t diagonal = builder.index("diagonal");
+  // Any larger one means the same, and could overflow as it moves.
+  builder.kernel().call.arguments[diagonal] =
+      std::clamp(builder.integer("diagonal"), -self.numel(), self.numel());
+  builder.holds_start({diagonal, 0, self.rank() - 2});
+  builder.holds_start({diagonal, 0, self.rank() - 1, -1});
 }
 
 /// The gradient has the windows along "dim", and their elements along one more dimension.
@@ -167,35 +154,31 @@ void add_movement(Table& table) {
   table.rule({"cat"}, cat);
   table.rule({"stack"}, [](Builder& builder) { inserts_dim(builder, "tensors"); });
   table.rule({"select_backward"}, select_backward);
-  table["slice_backward"] = {.describe = slice_backward, .lower = lower_slice_backward};
+  table["slice_backward"] = {.describe = slice_backward, .expand = expand_slice_backward};
   table["unfold_backward"] = {.describe = unfold_backward, .meta = unfold_backward_shapes};
   table.rule({"linalg_cross"}, cross);
   table.rule({"renorm"}, renorm);
   table.rule({"repeat"}, repeat);
   table.rule({"constant_pad_nd"}, constant_pad);
-  table.rule({"triu", "tril"}, "self:.__ -> .__");
+  table.rule({"triu", "tril"}, triangle);
   table.rule({"flip", "roll"}, along("dims"));
-  table.rule({"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data",
-              "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "glu",
+  table.rule({"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "glu",
               "glu_backward", "_fft_c2c", "_fft_r2c", "_fft_c2r"},
              along("dim"));
-  table.rule({"_safe_softmax"}, [](Builder& builder) {
-    along("dim")(builder);
-    // It masks rows of minus infinity by a comparison over the whole input.
-    builder.kernel().results[0].workspace = builder.result_geometry(0).numel() * 2;
-  });
-  table.lower({"diagonal_copy"}, lower_diagonal);
   table.lower({"diagonal_backward"}, lower_diagonal_backward);
   // These are a view and a copy. Some of them address their operand's storage, so they could not
   // even run whole on a copy of it.
-  table.lower({"select_scatter", "slice_scatter",  "diagonal_scatter", "as_strided_scatter",
-               "diag_embed",
-
-               "rot90",          "block_diag",     "alias_copy",       "as_strided_copy",
-
-               "expand_copy",    "narrow_copy",    "permute_copy",     "split_with_sizes_copy",
-               "squeeze_copy",   "t_copy",         "transpose_copy",   "unbind_copy",
-               "unfold_copy",    "unsqueeze_copy", "view_copy"},
+  table.lower({"select_scatter",   "slice_scatter",
+               "diagonal_scatter", "as_strided_scatter",
+               "diag_embed",       "rot90",
+               "block_diag",       "alias_copy",
+               "as_strided_copy",  "diagonal_copy",
+               "expand_copy",      "narrow_copy",
+               "permute_copy",     "split_with_sizes_copy",
+               "squeeze_copy",     "t_copy",
+               "transpose_copy",   "unbind_copy",
+               "unfold_copy",      "unsqueeze_copy",
+               "view_copy"},
               decompose);
 }
 

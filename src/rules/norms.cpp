@@ -1,10 +1,12 @@
 // Normalisation layers. Batch norm reduces over the batch and then uses the result on every row,
-// so it is lowered to those two halves.
+// so it is lowered to those two halves. The other norms expand to such halves.
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
+
+#include <numeric>
 
 #include "kernels/ops.h"
 #include "rules/table.h"
@@ -41,6 +43,144 @@ void fix_statistics(const Call& call, at::Device device, Stack& returns) {
     const Tensor statistic = returns[i].toTensor();
     returns[i] = at::empty(statistic.sizes(), statistic.options().dtype(call.tensor(like).dtype()));
   }
+}
+
+/// Also of a tensor that is undefined, or that has these sizes and needs no view.
+Tensor view_as(const Tensor& tensor, at::IntArrayRef sizes) {
+  return !tensor.defined() || tensor.sizes() == sizes ? tensor : tensor.view(sizes);
+}
+
+/// A layer or group norm, with its tensors shaped so that they broadcast against the input.
+struct Norm {
+  Tensor input;
+  ops::OptionalTensor weight;
+  ops::OptionalTensor bias;
+  /// The dimensions from this one on share a mean.
+  int64_t first_dim = 0;
+  /// The dimensions that the parameters lack.
+  std::vector<int64_t> shared_dims;
+
+  std::vector<int64_t> dims() const {
+    std::vector<int64_t> dims(input.dim() - first_dim);
+    std::iota(dims.begin(), dims.end(), first_dim);
+    return dims;
+  }
+
+  Tensor shaped(const Tensor& statistic) const {
+    std::vector<int64_t> sizes = input.sizes().slice(0, first_dim).vec();
+    sizes.resize(input.dim(), 1);
+    return view_as(statistic, sizes);
+  }
+
+  /// The output, the mean and the inverse deviation.
+  std::array<Tensor, 3> forward(double eps) const {
+    const auto [mean, rstd] = ops::batch_norm_statistics(ops::moments(input, dims()), eps,
+                                                         at::toOpMathType(input.scalar_type()));
+    return {ops::normalise(input, shaped(mean), shaped(rstd), weight, bias), mean, rstd};
+  }
+
+  /// The gradients of the input, the weight and the bias, as far as they are wanted.
+  std::array<Tensor, 3> backward(const Call& call, const Tensor& grad) const {
+    const Tensor mean = shaped(call.tensor("mean"));
+    const Tensor rstd = shaped(call.tensor("rstd"));
+    const auto wanted = call["output_mask"].toBoolList();
+    std::array<Tensor, 3> grads;
+    if (wanted[0]) {
+      const auto [along, sum] = ops::normalise_sums(grad, input, mean, rstd, weight, dims());
+      grads[0] = ops::normalise_input_grad(grad, input, mean, rstd, weight, along, sum,
+                                           input.numel() / mean.numel());
+    }
+    if (wanted[1] || wanted[2]) {
+      std::tie(grads[1], grads[2]) = ops::normalise_sums(grad, input, mean, rstd, {}, shared_dims);
+    }
+    return grads;
+  }
+};
+
+bool can_expand(const Call& call) {
+  return call.tensor("input").is_floating_point() && call.tensor("input").numel() > 1;
+}
+
+Norm as_layer_norm(const Call& call) {
+  Norm norm{call.tensor("input"), call.optional_tensor("weight"), call.optional_tensor("bias")};
+  norm.first_dim = norm.input.dim() - std::ssize(call["normalized_shape"].toIntVector());
+  norm.shared_dims = call.dims("", norm.first_dim);
+  return norm;
+}
+
+Returns expand_layer_norm(const Call& call) {
+  if (!can_expand(call)) {
+    return std::nullopt;
+  }
+  const Norm norm = as_layer_norm(call);
+  const auto [output, mean, rstd] = norm.forward(call.number("eps"));
+  return Stack{output, norm.shaped(mean), norm.shaped(rstd)};
+}
+
+Returns expand_layer_norm_backward(const Call& call) {
+  if (!can_expand(call)) {
+    return std::nullopt;
+  }
+  const auto [input, weight, bias] = as_layer_norm(call).backward(call, call.tensor("grad_out"));
+  const std::vector<int64_t> shape = call["normalized_shape"].toIntVector();
+  return Stack{input, view_as(weight, shape), view_as(bias, shape)};
+}
+
+/// [N, C, ...] as [N, groups, C / groups, ...].
+Norm as_group_norm(const Call& call) {
+  const int64_t groups = call.integer("group");
+  Norm norm{.input = call.tensor("input").unflatten(1, {groups, -1}), .first_dim = 2};
+  std::vector<int64_t> sizes{groups, -1};
+  sizes.resize(norm.input.dim() - 1, 1);
+  const auto parameter = [&](const char* name) {
+    return call.has(name) ? std::optional(call.tensor(name).view(sizes)) : std::nullopt;
+  };
+  norm.weight = parameter("weight");
+  norm.bias = parameter("bias");
+  norm.shared_dims = call.dims("", norm.input.dim());
+  norm.shared_dims.erase(norm.shared_dims.begin() + 1, norm.shared_dims.begin() + 3);
+  return norm;
+}
+
+Returns expand_group_norm(const Call& call) {
+  if (!can_expand(call)) {
+    return std::nullopt;
+  }
+  const auto [output, mean, rstd] = as_group_norm(call).forward(call.number("eps"));
+  return Stack{output.view(call.tensor("input").sizes()), mean, rstd};
+}
+
+Returns expand_group_norm_backward(const Call& call) {
+  if (!can_expand(call)) {
+    return std::nullopt;
+  }
+  const Norm norm = as_group_norm(call);
+  const auto [input, weight, bias] =
+      norm.backward(call, call.tensor("grad_out").view(norm.input.sizes()));
+  const int64_t channels = call.integer("C");
+  return Stack{view_as(input, call.tensor("input").sizes()), view_as(weight, channels),
+               view_as(bias, channels)};
+}
+
+void normalise(Builder& builder) {
+  builder.pointwise();
+  builder.makes_temporaries("input", 0);
+}
+
+void normalise_sums(Builder& builder) {
+  const int rank = builder.tensor("input").dim();
+  const Builder::Labels labels = labels_except(rank);
+  for (int32_t i = 0; i < std::ssize(builder.kernel().operands); ++i) {
+    builder.label_operand(i, {labels.end() - builder.operand_geometry(i).rank(), labels.end()},
+                          /*broadcasts=*/true);
+  }
+  for (const int32_t result : {0, 1}) {
+    builder.label_result(result, labels_except(rank, builder["dims"].toIntVector()),
+                         ir::Combiner::Sum);
+    builder.kernel().results[result].workspace = builder.result_geometry(result).bytes();
+  }
+  builder.kernel().implementation.takes_any_strides = true;
+  builder.makes_temporaries("input", builder.has("weight") ? 3 : 2);
 }
 
 /// Whether the call is well formed. Otherwise PyTorch's own kernel is left to say what is wrong.
@@ -221,6 +361,12 @@ void add_norms(Table& table) {
                                 .fix_returns = fix_statistics};
   table.rule({"native_group_norm_backward"},
              group_norm("grad_out:n* input:n* mean:n_ rstd:n_ -> n* +_ +_"));
+  table.expand({"native_layer_norm"}, expand_layer_norm);
+  table.expand({"native_layer_norm_backward"}, expand_layer_norm_backward);
+  table.expand({"native_group_norm"}, expand_group_norm);
+  table.expand({"native_group_norm_backward"}, expand_group_norm_backward);
+  table.rule({"normalise", "normalise_input_grad"}, normalise);
+  table.rule({"normalise_sums"}, normalise_sums);
 
   table.lower({"native_batch_norm", "_native_batch_norm_legit"}, lower_native);
   table.lower({"native_batch_norm_backward"}, lower_native_backward);
@@ -235,7 +381,7 @@ void add_norms(Table& table) {
   }
 
   // Instance norm puts the batch among the channels, so those are a factor too.
-  table.rule({"batch_norm_statistics"}, "moments:_c -> c c");
+  table.rule({"batch_norm_statistics"}, "moments:_. -> . .");
   table.rule({"batch_norm_track"}, [](Builder& builder) {
     builder.pattern("running_mean:c running_var:c moments:_c ->");
     builder.label_result(0, {'c'});

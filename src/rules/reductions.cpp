@@ -1,4 +1,5 @@
-// Operators that reduce dimensions. Those that hide the batch size are lowered to ones that do not.
+// Operators that reduce dimensions. Those whose partial results do not combine expand to ones whose
+// do.
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
@@ -79,61 +80,64 @@ at::ScalarType result_dtype(const Call& call) {
   return call.has("dtype") ? call["dtype"].toScalarType() : call.tensor("self").scalar_type();
 }
 
-Returns lower_mean(const Call& call, Tracer& tracer) {
-  const at::Tensor self = call.tensor("self");
-  const std::vector<int64_t> dims = call.dims("dim", self.dim());
-  const at::ScalarType dtype = result_dtype(call);
-  if (c10::isIntegralType(dtype, /*includeBool=*/true) || !tracer.has_batch_in(self, dims)) {
-    return std::nullopt;
-  }
-  int64_t count = 1;
+/// How many elements make up each of the result's.
+int64_t count_of(const at::Tensor& self, const std::vector<int64_t>& dims) {
+  int64_t count = self.numel() > 0 ? 1 : 0;
   for (const int64_t dim : dims) {
     count *= self.size(dim);
   }
-  return Stack{
-      cast(self.sum(dims, call.flag("keepdim"), at::toOpMathType(dtype)).div(count), dtype)};
+  return count;
 }
 
-Lowering variance(bool root, bool with_mean) {
-  return [=](const Call& call, Tracer& tracer) -> Returns {
+Returns expand_mean(const Call& call) {
+  const at::Tensor self = call.tensor("self");
+  const std::vector<int64_t> dims = call.dims("dim", self.dim());
+  const at::ScalarType dtype = result_dtype(call);
+  const int64_t count = count_of(self, dims);
+  if (c10::isIntegralType(dtype, /*includeBool=*/true) || count < 2) {
+    return std::nullopt;
+  }
+  return Stack{self.sum(dims, call.flag("keepdim"), at::toOpMathType(dtype)).div_(count)};
+}
+
+Expansion variance(bool root, bool with_mean) {
+  return [=](const Call& call) -> Returns {
     const at::Tensor self = call.tensor("self");
     const std::vector<int64_t> dims = call.dims("dim", self.dim());
-    if (!self.is_floating_point() || self.numel() == 0 || !tracer.has_batch_in(self, dims)) {
+    const auto count = static_cast<double>(count_of(self, dims));
+    if (!self.is_floating_point() || count < 2) {
       return std::nullopt;
     }
+    const ir::Shape sizes = reduce_dims(self.sizes(), dims, call.flag("keepdim")).sizes;
     const at::Tensor moments = ops::moments(self, dims);
     const double correction = call.has("correction") ? call.number("correction") : 1;
-    const at::Tensor spread = moments[2] / (moments[0] - correction).clamp_min(0);
-    const ir::Shape sizes = reduce_dims(self.sizes(), dims, call.flag("keepdim")).sizes;
-    const auto finish = [&](const at::Tensor& result) {
-      return result.view(sizes).to(self.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
-    };
-    Stack returns{finish(root ? spread.sqrt() : spread)};
+    const at::Tensor spread = moments[2].view(sizes).div(std::max(count - correction, 0.0));
+    Stack returns{root ? spread.sqrt_() : spread};
     if (with_mean) {
-      returns.emplace_back(finish(moments[1]));
+      returns.emplace_back(moments[1].view(sizes));
     }
     return returns;
   };
 }
 
-Returns lower_norm(const Call& call, Tracer& tracer) {
+Returns expand_norm(const Call& call) {
   const at::Tensor self = call.tensor("self");
   const std::vector<int64_t> dims = call.dims("dim", self.dim());
-  if (!self.is_floating_point() || self.numel() == 0 || !tracer.has_batch_in(self, dims)) {
+  const at::ScalarType dtype = at::toOpMathType(result_dtype(call));
+  if (!self.is_floating_point() || count_of(self, dims) < 2) {
     return std::nullopt;
   }
-  const at::ScalarType dtype = result_dtype(call);
   const bool keepdim = call.flag("keepdim");
   const char* order_name = call.has("ord") ? "ord" : "p";
   const double order = call.has(order_name) ? call.number(order_name) : 2;
-  const at::Tensor sizes = cast(self, at::toOpMathType(dtype)).abs();
+  const at::Tensor sizes = order == 2 ? cast(self, dtype) : cast(self, dtype).abs();
   if (std::isinf(order)) {
-    return Stack{cast(order > 0 ? sizes.amax(dims, keepdim) : sizes.amin(dims, keepdim), dtype)};
+    return Stack{order > 0 ? sizes.amax(dims, keepdim) : sizes.amin(dims, keepdim)};
   }
   if (order == 0) {
-    return Stack{cast(sizes.ne(0).sum(dims, keepdim), dtype)};
+    return Stack{sizes.ne(0).sum(dims, keepdim)};
   }
-  return Stack{cast(sizes.pow(order).sum(dims, keepdim).pow(1 / order), dtype)};
+  return Stack{sizes.pow(order).sum(dims, keepdim).pow_(1 / order)};
 }
 
 /// With equal bounds, the range is that of the data.
@@ -160,12 +164,12 @@ void add_reductions(Table& table) {
               "argmin", "median", "nanmedian", "mode", "kthvalue"},
              reduction());
   table.rule({"moments"}, moments);
-  table.lower({"mean"}, lower_mean);
-  table.lower({"var"}, variance(false, false));
-  table.lower({"std"}, variance(true, false));
-  table.lower({"var_mean"}, variance(false, true));
-  table.lower({"std_mean"}, variance(true, true));
-  table.lower({"linalg_vector_norm", "norm"}, lower_norm);
+  table.expand({"mean"}, expand_mean);
+  table.expand({"var"}, variance(false, false));
+  table.expand({"std"}, variance(true, false));
+  table.expand({"var_mean"}, variance(false, true));
+  table.expand({"std_mean"}, variance(true, true));
+  table.expand({"linalg_vector_norm", "norm"}, expand_norm);
   table.lower({"dist", "_is_all_true", "_is_any_true"}, decompose);
   table.rule({"histc"}, histogram);
 }

@@ -24,6 +24,12 @@ void Table::lower(Names names, const Lowering& lowering) {
   }
 }
 
+void Table::expand(Names names, const Expansion& expansion) {
+  for (const char* name : names) {
+    entries_[name].expand = expansion;
+  }
+}
+
 void Table::extend(Names names, const Describe& more) {
   for (const char* name : names) {
     Describe& describe = entries_.at(name).describe;
@@ -78,8 +84,8 @@ const Table& table() {
     auto* filled = new Table;
     for (const auto add :
          {add_pointwise, add_factories, add_movement, add_indexing, add_reductions, add_products,
-          add_linalg, add_layers, add_attention, add_recurrent, add_norms, add_losses, add_random,
-          add_direct, add_checks, add_heap, add_strides}) {
+          add_linalg, add_layers, add_attention, add_recurrent, add_softmax, add_norms, add_losses,
+          add_random, add_direct, add_checks, add_heap, add_strides}) {
       add(*filled);
     }
     filled->finish();

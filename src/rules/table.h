@@ -21,7 +21,6 @@ class Tracer {
   Tracer& operator=(const Tracer&) = delete;
   virtual ~Tracer() = default;
 
-  virtual bool has_batch_in(const at::Tensor& tensor, const std::vector<int64_t>& dims) = 0;
   /// Whether a draw into this tensor is counter-based.
   virtual bool draws_by_counter(const at::Tensor& tensor) = 0;
 };
@@ -30,6 +29,10 @@ using Describe = std::function<void(Builder&)>;
 using Returns = std::optional<Stack>;
 /// Expresses a call by other calls, which are recorded in its place. Returns nothing to decline.
 using Lowering = std::function<Returns(const Call&, Tracer&)>;
+/// The same, but only the planner decides whether they take its place. See Note [Expansions]. It
+/// runs once for each kernel, on tensors without data. A return needs only the sizes of the real
+/// one, and is copied if it differs in dtype or strides. So is an operand of which it takes a view.
+using Expansion = std::function<Returns(const Call&)>;
 /// Corrects what a meta kernel returned to what the kernel for `device` returns.
 using FixReturns = std::function<void(const Call&, at::Device device, Stack& returns)>;
 /// Takes a call on meta tensors, and returns meta tensors.
@@ -40,6 +43,7 @@ using Heap = std::function<HeapUse(const Call&)>;
 struct Entry {
   Describe describe;
   Lowering lower;
+  Expansion expand;
   /// Stands in where PyTorch has none.
   MetaKernel meta;
   FixReturns fix_returns;
@@ -66,6 +70,7 @@ class Table {
   /// A pattern, for a kernel that wants contiguous operands.
   void rule(Names names, const char* pattern);
   void lower(Names names, const Lowering& lowering);
+  void expand(Names names, const Expansion& expansion);
   /// Has `more` run after the rules that these operators have.
   void extend(Names names, const Describe& more);
   Entry& operator[](const std::string& name) { return entries_[name]; }
@@ -116,6 +121,7 @@ void add_linalg(Table& table);
 void add_layers(Table& table);
 void add_attention(Table& table);
 void add_recurrent(Table& table);
+void add_softmax(Table& table);
 void add_norms(Table& table);
 void add_losses(Table& table);
 void add_random(Table& table);

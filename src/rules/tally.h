@@ -1,7 +1,7 @@
 #pragma once
 
-// Which operators really ran in pieces, and which were really lowered. The rule checker reads this,
-// so that a comparison in which nothing was split proves nothing.
+// Which operators really ran in pieces, and which were really lowered or expanded. The rule checker
+// reads this, so that a comparison in which nothing was split proves nothing.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -11,7 +11,7 @@
 
 namespace wholebatch::rules {
 
-enum class Use : uint8_t { Cut, Lowered };
+enum class Use : uint8_t { Cut, Lowered, Expanded };
 
 /// Counts by "namespace::name.overload".
 using Tally = std::map<std::pair<std::string, Use>, int64_t>;

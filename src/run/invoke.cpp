@@ -39,6 +39,9 @@ class Invoker {
     if (call_.op && is_micro_batch(invocation)) {
       rules::note_use(*call_.op, rules::Use::Cut);
     }
+    if (call_.part_of && is_micro_batch(invocation)) {
+      rules::note_use(*call_.part_of, rules::Use::Expanded);
+    }
   }
 
   Tensors run() && {
@@ -196,6 +199,16 @@ class Invoker {
     return window;
   }
 
+  int64_t start_of(Slicing::StartArgument argument) const {
+    int64_t start = 0;
+    for (const ir::Slice& slice : invocation_.slices) {
+      const ir::Layout layout =
+          argument.operand < 0 ? slice.result_layout(0) : slice.operand_layout(argument.operand);
+      start += layout.dim == argument.dim ? slice.rows.begin * layout.inner : 0;
+    }
+    return start;
+  }
+
   /// The arguments of the call, once they have passed its check.
   Stack make_stack() const {
     Stack stack;
@@ -212,6 +225,9 @@ class Invoker {
       for (const Slicing::SizeArgument size : slicing_.size_arguments) {
         stack[size.index] = size.operand < 0 ? c10::IValue(invocation_.geometries[0]->sizes)
                                              : c10::IValue(operands_[size.operand].size(size.dim));
+      }
+      for (const Slicing::StartArgument start : slicing_.start_arguments) {
+        stack[start.index] = stack[start.index].toInt() + start.sign * start_of(start);
       }
       if (slicing_.window_argument >= 0) {
         stack[slicing_.window_argument] = window();
@@ -259,6 +275,8 @@ class Invoker {
       implementation_.op_in_place.value().callBoxed(stack);
     } else if (widens(invocation_) && implementation_.call_wide != nullptr) {
       implementation_.call_wide(call_.op.value(), stack, partial_dtype(kernel_.elements[0].dtype));
+    } else if (implementation_.substitute != nullptr) {
+      implementation_.substitute(call_.op.value(), stack);
     } else {
       call_.op.value().callBoxed(stack);
     }

@@ -31,6 +31,9 @@ void combine(at::Tensor total, const at::Tensor& term, Combiner combiner) {
     case Combiner::Moments:
       ops::merge_moments(total, term);
       return;
+    case Combiner::Exponentials:
+      ops::merge_exponentials(total, term);
+      return;
     case Combiner::None:
       break;
   }
