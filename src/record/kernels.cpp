@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "aten/tensor_state.h"
+#include "record/crop.h"
 #include "record/diagonals.h"
 #include "record/infer.h"
 
@@ -218,6 +219,7 @@ KernelPtr view_kernel(const TensorType& base, const TensorType& view) {
     kernel.operands.resize(1);
     kernel.add_result(view);
     kernel.rule = ir::view_rule(base.geometry, view.geometry);
+    kernel.expansion = crop_expansion(base, view);
     kernel.linear = view.element == base.element && view.geometry.is_dense() &&
                     view.geometry.span() == base.geometry.span();
     expand_diagonal(kernel, base, view);
@@ -231,6 +233,7 @@ KernelPtr scatter_kernel(const TensorType& base, const TensorType& view) {
     kernel.implementation.window = view;
     kernel.add_result(base);
     kernel.rule = ir::scatter_rule(base.geometry, view.geometry);
+    kernel.expansion = paste_expansion(base, view);
     expand_diagonal(kernel, base, view);
   });
 }

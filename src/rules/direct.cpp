@@ -3,6 +3,7 @@
 
 #include "kernels/direct.h"
 
+#include "rules/reach.h"
 #include "rules/table.h"
 
 namespace wholebatch::rules {
@@ -110,6 +111,8 @@ void max_pool(Builder& builder) {
     builder.kernel().implementation.direct = [](const Stack& arguments, at::TensorList results) {
       ops::max_pool(results[0], results[1], arguments[0].toTensor().contiguous(),
                     window_of(arguments, 0), window_of(arguments, 1));
+      const at::IntArrayRef sizes = arguments[0].toTensor().sizes();
+      ops::out_of_piece(results[1], last_ranges(arguments, sizes.slice(sizes.size() - 2)));
     };
   }
 }

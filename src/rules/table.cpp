@@ -1,6 +1,7 @@
 #include "rules/table.h"
 
 #include "aten/internals.h"
+#include "rules/reach.h"
 #include "rules/tally.h"
 
 namespace wholebatch::rules {
@@ -85,7 +86,7 @@ const Table& table() {
     for (const auto add :
          {add_pointwise, add_factories, add_movement, add_indexing, add_reductions, add_products,
           add_linalg, add_layers, add_attention, add_recurrent, add_softmax, add_norms, add_losses,
-          add_random, add_direct, add_checks, add_heap, add_strides}) {
+          add_random, add_sliding, add_direct, add_checks, add_heap, add_strides}) {
       add(*filled);
     }
     filled->finish();

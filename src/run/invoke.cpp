@@ -202,9 +202,12 @@ class Invoker {
   int64_t start_of(Slicing::StartArgument argument) const {
     int64_t start = 0;
     for (const ir::Slice& slice : invocation_.slices) {
-      const ir::Layout layout =
-          argument.operand < 0 ? slice.result_layout(0) : slice.operand_layout(argument.operand);
-      start += layout.dim == argument.dim ? slice.rows.begin * layout.inner : 0;
+      const ir::Factor& factor = slice.factor();
+      const ir::Place place =
+          argument.operand < 0 ? factor.results[0] : factor.operands[argument.operand];
+      if (place.dim == argument.dim) {
+        start += factor.rows_at(place, slice.rows).begin * slice.cut.inner * place.inner;
+      }
     }
     return start;
   }
@@ -223,8 +226,14 @@ class Invoker {
     }
     if (!invocation_.slices.empty()) {
       for (const Slicing::SizeArgument size : slicing_.size_arguments) {
-        stack[size.index] = size.operand < 0 ? c10::IValue(invocation_.geometries[0]->sizes)
-                                             : c10::IValue(operands_[size.operand].size(size.dim));
+        const at::IntArrayRef sizes = size.operand < 0
+                                          ? at::IntArrayRef(invocation_.geometries[0]->sizes)
+                                          : operands_[size.operand].sizes();
+        // A list can be shorter than the shape, as an "output_size" is. It then has the last sizes.
+        c10::IValue& argument = stack[size.index];
+        argument = argument.isList()
+                       ? c10::IValue(sizes.slice(sizes.size() - argument.toListRef().size()))
+                       : c10::IValue(sizes[size.dim]);
       }
       for (const Slicing::StartArgument start : slicing_.start_arguments) {
         stack[start.index] = stack[start.index].toInt() + start.sign * start_of(start);
