@@ -16,13 +16,23 @@ void shrink(std::vector<Place>& places, size_t tensor, Layout layout) {
   }
 }
 
+/// Whether the factor has positions in common with the cut rows, as the two of a diagonal have.
+bool overlaps(const Factor& factor, Place place, Layout layout) {
+  return layout && place.dim == layout.dim && place.inner < layout.inner * layout.rows &&
+         layout.inner < place.inner * factor.size;
+}
+
 Rule piece_rule(const Rule& whole, Cut cut) {
   Rule rule = whole;
   for (int32_t index = 0; cut && index < std::ssize(rule.factors); ++index) {
     Factor& factor = rule.factors[index];
     factor.size /= index == cut.dim ? cut.rows : 1;
     for (size_t i = 0; i < factor.operands.size(); ++i) {
-      shrink(factor.operands, i, whole.operand_layout(i, cut));
+      const Layout layout = whole.operand_layout(i, cut);
+      if (index != cut.dim && overlaps(factor, factor.operands[i], layout)) {
+        factor.size = 1;
+      }
+      shrink(factor.operands, i, layout);
     }
     for (size_t r = 0; r < factor.results.size(); ++r) {
       shrink(factor.results, r, whole.result_layout(r, cut));

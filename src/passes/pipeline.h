@@ -14,8 +14,6 @@ struct Dialect {
   Fuser fuser = nullptr;
   /// Its kernels give the same bits whenever they get the same shapes. See Note [Ties].
   bool repeats_bits = true;
-  /// It can run plans of the second tier. See Note [Candidates].
-  bool has_second_tier = true;
   /// For dumps.
   Lines lines;
 };

@@ -28,84 +28,109 @@ int input_count(const Graph& graph, NodeId id) {
   return count;
 }
 
-/// For each value, whether it shows the elements of one that a selection sees. No tie lies behind
-/// any other.
-std::vector<bool> find_leads(const Graph& graph) {
-  std::vector<bool> leads(graph.value_count());
-  const auto for_shown = [&](ValueId id, auto act) {
-    if (shows_operands(relation_of(graph, id))) {
-      graph.for_inputs(graph.value(id).node, [&](size_t, ValueId operand) { act(operand); });
-    }
-  };
-  for (ValueId id = graph.value_count(); id-- > 0;) {
-    const bool is_seen = leads[id] || relation_of(graph, id) == Relation::Selects;
-    for_shown(id, [&](ValueId operand) { leads[operand] = leads[operand] || is_seen; });
-  }
-  for (ValueId id = 0; id < graph.value_count(); ++id) {
-    for_shown(id, [&](ValueId operand) { leads[id] = leads[id] || leads[operand]; });
-  }
-  return leads;
-}
+/// The comparisons that may see a value in two ways.
+struct Suspects {
+  explicit Suspects(const Cuts& cuts);
 
-/// Walks back from one comparison, to the latest values that it sees in both ways.
-class TieFinder {
- public:
-  TieFinder(Cuts& cuts, const std::vector<bool>& leads_to_tie, std::vector<ValueId>& pinned)
-      : cuts_(cuts), graph_(cuts.graph()), leads_to_tie_(leads_to_tie), pinned_(pinned) {}
+  std::vector<NodeId> comparisons;
+  /// For each value, whether it shows a selection or a value that was gathered.
+  std::vector<bool> forks;
+};
 
-  void run(NodeId comparison) && {
-    pass_on(comparison, {.directly = true});
-    while (direct_ > 0) {
-      const auto [id, sight] = *std::prev(open_.end());
-      open_.erase(id);
-      direct_ -= sight.directly ? 1 : 0;
-      if (sight.directly && sight.selected && graph_.buffer(id) == id) {
-        protect(id, sight);
-      } else if (const Relation relation = relation_of(graph_, id); shows_operands(relation)) {
-        path_.push_back(id);
-        const bool selects = relation == Relation::Selects;
-        pass_on(graph_.value(id).node,
-                {sight.directly && !selects, sight.selected || selects, sight.across_rows});
+Suspects::Suspects(const Cuts& cuts) : forks(cuts.graph().value_count()) {
+  const Graph& graph = cuts.graph();
+  for (const NodeId id : graph.nodes()) {
+    bool sees_fork = false;
+    graph.for_inputs(id, [&](size_t index, ValueId value) {
+      sees_fork |= forks[value] || (cuts.split(value) && !cuts.takes_piece(id, index));
+    });
+    for (const ValueId result : graph.results(id)) {
+      const Relation relation = relation_of(graph, result);
+      forks[result] = relation == Relation::Selects || (relation == Relation::Follows && sees_fork);
+      if (relation == Relation::Compares && (sees_fork || input_count(graph, id) > 1)) {
+        comparisons.push_back(id);
       }
     }
   }
+}
+
+/// A value that a comparison sees in two ways.
+struct Tie {
+  ValueId value = kNone;
+  bool across_rows = false;
+};
+
+/// Walks back from one comparison, to the latest values that it sees in two ways.
+class TieFinder {
+ public:
+  TieFinder(const Cuts& cuts, const Suspects& suspects, NodeId comparison) : cuts_(cuts), graph_(cuts.graph()) {
+    graph_.for_inputs(comparison, [&](size_t index, ValueId value) {
+      see(comparison, index, value, {.way = kNone - static_cast<ValueId>(index)});
+    });
+    while (before_ties_ > 0) {
+      const auto [id, sight] = *std::prev(open_.end());
+      open_.erase(id);
+      before_ties_ -= sight.behind_tie ? 0 : 1;
+      if (open_.empty() && !sight.in_two_ways && !suspects.forks[id]) {
+        break;
+      }
+      visit(id, sight);
+    }
+  }
+
+  std::vector<Tie> ties;
+  /// The values between the comparison and its ties.
+  std::vector<ValueId> path;
 
  private:
   /// How the comparison sees a value.
   struct Sight {
-    bool directly = false;
-    bool selected = false;
+    /// The nearest value on the way that is a selection, a tie or gathered. If there is none, a
+    /// negative number for the comparison's operand.
+    ValueId way = kNone;
+    bool in_two_ways = false;
     bool across_rows = false;
+    bool behind_tie = false;
   };
 
-  void pass_on(NodeId id, Sight sight) {
-    graph_.for_inputs(id, [&](size_t index, ValueId value) {
-      if (!leads_to_tie_[value]) {
-        return;
-      }
-      Sight& seen = open_[value];
-      direct_ += sight.directly && !std::exchange(seen.directly, true) ? 1 : 0;
-      seen.selected |= sight.selected;
-      seen.across_rows |= sight.across_rows || !cuts_.takes_piece(id, index);
-    });
-  }
-
-  void protect(ValueId id, Sight sight) {
-    if (cuts_.split(id) && sight.across_rows) {
-      pinned_.push_back(id);
-    } else if (cuts_.split(id)) {
-      std::ranges::for_each(path_, [&](ValueId value) { cuts_.forbid_storing(value); });
+  void visit(ValueId id, Sight sight) {
+    const bool is_tie = sight.in_two_ways && graph_.buffer(id) == id;
+    if (is_tie) {
+      ties.push_back({id, sight.across_rows});
+      path.insert(path.end(), passed_.begin(), passed_.end());
+      passed_.clear();
+      sight = {.way = id, .across_rows = sight.across_rows, .behind_tie = true};
+    }
+    if (const Relation relation = relation_of(graph_, id); shows_operands(relation)) {
+      passed_.push_back(id);
+      sight.way = relation == Relation::Selects ? id : sight.way;
+      const NodeId node = graph_.value(id).node;
+      graph_.for_inputs(node, [&](size_t index, ValueId value) { see(node, index, value, sight); });
     }
   }
 
-  Cuts& cuts_;
+  void see(NodeId reader, size_t index, ValueId id, Sight sight) {
+    if (graph_.node(graph_.value(id).node).kind != Node::Kind::Call) {
+      return;
+    }
+    if (!cuts_.takes_piece(reader, index)) {
+      sight.across_rows = true;
+      sight.way = cuts_.split(id) ? id : sight.way;
+    }
+    const auto [entry, is_new] = open_.try_emplace(id, sight);
+    Sight& seen = entry->second;
+    before_ties_ += !sight.behind_tie && (is_new || seen.behind_tie) ? 1 : 0;
+    seen.behind_tie &= sight.behind_tie;
+    seen.in_two_ways |= sight.in_two_ways || (seen.way != sight.way && !seen.behind_tie);
+    seen.across_rows |= sight.across_rows;
+  }
+
+  const Cuts& cuts_;
   const Graph& graph_;
-  const std::vector<bool>& leads_to_tie_;
-  std::vector<ValueId>& pinned_;
   std::map<ValueId, Sight> open_;
-  /// How many open values are seen directly.
-  int direct_ = 0;
-  std::vector<ValueId> path_;
+  /// How many open values are seen other than through a tie.
+  int before_ties_ = 0;
+  std::vector<ValueId> passed_;
 };
 
 }  // namespace
@@ -128,24 +153,37 @@ bool may_have_ties(const Cuts& cuts) {
 }
 
 bool protect_ties(Cuts& cuts) {
-  const Graph& graph = cuts.graph();
-  std::vector<ValueId> pinned;
-  const std::vector<bool> leads_to_tie = find_leads(graph);
-  std::vector<bool> shows_selection(graph.value_count());
-  for (const NodeId id : graph.nodes()) {
-    bool sees_selection = false;
-    graph.for_inputs(id, [&](size_t, ValueId value) { sees_selection |= shows_selection[value]; });
-    for (const ValueId result : graph.results(id)) {
-      const Relation relation = relation_of(graph, result);
-      shows_selection[result] =
-          relation == Relation::Selects || (relation == Relation::Follows && sees_selection);
-      if (relation == Relation::Compares && sees_selection) {
-        TieFinder(cuts, leads_to_tie, pinned).run(id);
+  std::set<ValueId> pinned;
+  // A selection that is pinned comes from another sweep, so what it selects from is pinned next.
+  for (bool has_grown = true; std::exchange(has_grown, false);) {
+    const Suspects suspects(cuts);
+    for (const NodeId id : suspects.comparisons) {
+      const TieFinder found(cuts, suspects, id);
+      bool lies_within_rows = false;
+      for (const Tie tie : found.ties) {
+        if (cuts.split(tie.value)) {
+          has_grown |= tie.across_rows && pinned.insert(tie.value).second;
+          lies_within_rows |= !tie.across_rows;
+        }
+      }
+      if (lies_within_rows) {
+        std::ranges::for_each(found.path, [&](ValueId value) { cuts.forbid_storing(value); });
       }
     }
+    cuts.pin(std::vector(pinned.begin(), pinned.end()));
   }
-  cuts.pin(pinned);
   return !pinned.empty();
+}
+
+std::vector<bool> find_ties(const Graph& graph) {
+  const Cuts none(graph);
+  std::vector<bool> is_tie(graph.value_count());
+  const Suspects suspects(none);
+  for (const NodeId id : suspects.comparisons) {
+    const TieFinder found(none, suspects, id);
+    std::ranges::for_each(found.ties, [&](Tie tie) { is_tie[tie.value] = true; });
+  }
+  return is_tie;
 }
 
 std::vector<bool> find_compared(const Graph& graph, bool with_outsiders_only) {

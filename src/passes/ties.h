@@ -3,8 +3,8 @@
 // Note [Ties]
 // The gradient of a maximum asks where `x == x.max()`, and a user may ask where `x >= median(x)`.
 // Kernels round by the size of their operands, so if `x` is computed again in other pieces, nothing
-// may equal the maximum. A tie is such a value: one that a comparison sees both directly and
-// through a selection. It is kept true in one of two ways.
+// may equal the maximum. A tie is such a value: one that a comparison sees in two ways, such as
+// directly and through a selection. It is kept true by one of two means.
 //
 // - All sweeps cut alike, so `x` has the same bits each time. That is free, but needs kernels that
 //   repeat themselves, and sweeps that neither nest nor slide.
@@ -25,6 +25,10 @@ bool may_have_ties(const Cuts& cuts);
 
 /// Returns whether it has pinned a value.
 bool protect_ties(Cuts& cuts);
+
+/// For each value, whether it is a tie when nothing is cut. Where kernels do not repeat themselves,
+/// such a value must not be made again.
+std::vector<bool> find_ties(const Graph& graph);
 
 /// For each value, whether a comparison sees its elements. `with_outsiders_only` counts only the
 /// comparisons with a number, a constant or an input, which is how a value that was read can

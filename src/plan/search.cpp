@@ -125,9 +125,6 @@ std::vector<std::unique_ptr<Search::Candidate>>& Search::second_tier() {
     return *second_tier_;
   }
   auto& candidates = second_tier_.emplace();
-  if (!dialect_.has_second_tier) {
-    return candidates;
-  }
   const auto add = [&](const passes::Strategy& strategy) {
     const Moves moves{.spills = limits_.may_spill, .remakes = true};
     if (auto candidate = make_candidate(strategy, moves, /*nests=*/!limits_.fixed)) {

@@ -411,20 +411,17 @@ def take(array, layout, rows):
     return unfolded[(slice(None),) * (layout.dim + 1) + (rows,)].reshape(*before, -1, *after)
 
 
-def in_pieces(node, cut, operands):
-    factor = node.rule.factors[cut.factor]
+def in_pieces(graph, node, cut, operands):
     for rows in PIECES:
         start, stop, _ = rows.indices(cut.rows)
         taken = [
-            take(*pair, rows) for pair in zip(operands, node.operand_layouts(cut), strict=True)
+            take(*pair, rows) for pair in zip(operands, graph.layouts(node, cut)[0], strict=True)
         ]
-        taken = [a * 0 if start and i in factor.once else a for i, a in enumerate(taken)]
-        piece = _rule.Piece(node.eqn, factor, cut, _rows.Rows(jnp.int32(start), stop - start))
-        yield list(factor.run(piece, taken) if factor.run else piece.bind(taken))
+        yield graph.run(node, [_rule.Slice(cut, _rows.Rows(jnp.int32(start), stop - start))], taken)
 
 
-def assert_pieces_make(wholes, pieces, node, cut):
-    for index, layout in enumerate(node.result_layouts(cut)):
+def assert_pieces_make(wholes, pieces, graph, node, cut):
+    for index, layout in enumerate(graph.layouts(node, cut)[1]):
         whole, parts = as_numbers(wholes[index]), [as_numbers(piece[index]) for piece in pieces]
         if layout is None:
             combiner = node.rule.combiners[index]
@@ -457,17 +454,17 @@ def check(fn, args, axes=None, run=quick):
             values.update(zip(node.results, wholes, strict=True))
             if (text := str(node.eqn)) not in CHECKED:
                 CHECKED.add(text)
-                nodes.append(node)
-                pieces = [list(in_pieces(node, cut, operands)) for cut in cuts(node)]
+                nodes.append((graph, node))
+                pieces = [list(in_pieces(graph, node, cut, operands)) for cut in cuts(node)]
                 results.append((wholes, pieces, list(in_terms(node, operands))))
         return results, [values[value] for value in outputs], jaxpr_as_fun(closed)(*arrays)
 
     results, found, wanted = run(evaluate)(*args)
     assert_same(found, wanted)
-    for node, (wholes, by_cut, sums) in zip(nodes, results, strict=True):
+    for (graph, node), (wholes, by_cut, sums) in zip(nodes, results, strict=True):
         try:
             for cut, pieces in zip(cuts(node), by_cut, strict=True):
-                assert_pieces_make(wholes, pieces, node, cut)
+                assert_pieces_make(wholes, pieces, graph, node, cut)
             assert_same(sums, [wholes] * len(sums))
         except AssertionError as error:
             error.add_note(f"{node.eqn}\n{node.rule}")
@@ -538,7 +535,8 @@ def test_the_counters_of_a_draw_go_past_32_bits(shape):
     with jax.enable_x64(False):
         eqn = jax.make_jaxpr(lambda key: jax.random.bits(key, shape))(jax.random.key(0)).eqns[-1]
         factor, rows = _rule.factor(shape[2], [None], [2]), _rows.Rows(shape[2] - 2, 2)
-        piece = _rule.Piece(eqn, factor, _rule.Cut(0, shape[2]), rows)
+        cut, layout = _rule.Cut(0, shape[2]), _rows.Layout(2, shape[2])
+        piece = _rule.Piece(eqn, [_rule.Level(factor, cut, rows, layout)])
         high, low = (np.asarray(word, np.uint64) for word in quick(lambda: counters(piece, 0))())
     wanted = np.arange(shape[0] * shape[1]).reshape(*shape[:2], 1) * shape[2] + shape[2] + [-2, -1]
     np.testing.assert_array_equal(high << 32 | low, wanted)

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <variant>
 
+#include "plan/trial.h"
 #include "step.h"
 
 namespace wholebatch::python {
@@ -19,8 +20,10 @@ namespace py = pybind11;
 using PyLayout = std::optional<std::tuple<int32_t, int32_t, int64_t>>;
 using PyPlaces = std::vector<std::optional<std::pair<int32_t, int64_t>>>;
 using PyFactor = std::tuple<int64_t, PyPlaces, PyPlaces>;
-/// Sizes, bytes an element, the same while it is summed, workspace, and whether it is a sum.
-using PyResult = std::tuple<ir::Shape, int64_t, int64_t, int64_t, bool>;
+using Relation = ir::Signature::Relation;
+/// Sizes, bytes an element, the same while it is summed, workspace, whether it is a sum, and how it
+/// comes from the operands.
+using PyResult = std::tuple<ir::Shape, int64_t, int64_t, int64_t, bool, Relation>;
 /// Its value, whether result 0 can be written over it, and workspace.
 using PyOperand = std::tuple<ir::ValueId, bool, int64_t>;
 
@@ -30,6 +33,12 @@ PyLayout to_python(ir::Layout layout) {
 
 ir::Layout to_layout(const PyLayout& layout) {
   return layout ? std::make_from_tuple<ir::Layout>(*layout) : ir::Layout{};
+}
+
+std::vector<ir::Cut> to_cuts(const std::vector<PyLayout>& cuts) {
+  std::vector<ir::Cut> converted(cuts.size());
+  std::ranges::transform(cuts, converted.begin(), to_layout);
+  return converted;
 }
 
 std::vector<ir::Place> to_places(const PyPlaces& places, size_t count) {
@@ -85,10 +94,11 @@ void add_node(TrackedGraph& tracked, const std::string& name,
     values.push_back(value);
     signature->operands.push_back({.reusable = reusable, .workspace = workspace});
   }
-  for (const auto& [sizes, itemsize, sum_itemsize, workspace, is_sum] : results) {
+  for (const auto& [sizes, itemsize, sum_itemsize, workspace, is_sum, relation] : results) {
     signature->results.push_back({.geometry = ir::contiguous(sizes, itemsize),
                                   .workspace = workspace,
-                                  .sum_itemsize = sum_itemsize});
+                                  .sum_itemsize = sum_itemsize,
+                                  .relation = relation});
     // The planner merges sums, and leaves every other combiner to the front end.
     signature->rule.combiners.push_back(is_sum ? ir::Combiner::Sum : ir::Combiner::None);
   }
@@ -109,21 +119,104 @@ auto reshape_factors(const ir::Shape& from, const ir::Shape& to) {
   return found;
 }
 
+/// The layouts that a cut gives a node's operands and its results, inside the `outer` cuts.
+auto layouts(TrackedGraph& tracked, ir::NodeId id, const std::vector<PyLayout>& outer,
+             const PyLayout& cut) {
+  const ir::Rule& rule = tracked.rule_within(id, to_cuts(outer));
+  std::vector<PyLayout> operands(tracked.graph.operands(id).size());
+  std::vector<PyLayout> results(tracked.graph.results(id).size());
+  for (size_t index = 0; index < operands.size(); ++index) {
+    operands[index] = to_python(rule.operand_layout(index, to_layout(cut)));
+  }
+  for (size_t index = 0; index < results.size(); ++index) {
+    results[index] = to_python(rule.result_layout(index, to_layout(cut)));
+  }
+  return std::pair(operands, results);
+}
+
 void bind_graph(py::module_& module) {
+  py::enum_<Relation>(module, "Relation", py::module_local())
+      .value("MIXES", Relation::Mixes)
+      .value("FOLLOWS", Relation::Follows)
+      .value("SELECTS", Relation::Selects)
+      .value("COMPARES", Relation::Compares);
   py::class_<TrackedGraph>(module, "Graph", py::module_local())
       .def(py::init<>())
       .def("add_input", add_input)
       .def("add_node", add_node)
       .def("batch", [](const TrackedGraph& of,
                        ir::ValueId id) { return to_python(of.tracker.track(id).mark[0]); })
-      .def("lacks_rule",
-           [](const TrackedGraph& of, ir::NodeId id) { return of.tracker.choice(id).lacks_rule; })
-      .def("cut_for_result",
-           [](const TrackedGraph& of, ir::NodeId id, size_t result, const PyLayout& layout) {
-             return to_python(
-                 of.graph.node(id).signature->rule.cut_for_result(result, to_layout(layout)));
-           });
+      .def("takes_batch",
+           [](const TrackedGraph& of, ir::NodeId id) {
+             return static_cast<bool>(of.tracker.choice(id).cut);
+           })
+      .def("layouts", layouts)
+      .def("cut_for_result", [](TrackedGraph& of, ir::NodeId id, const std::vector<PyLayout>& outer,
+                                const PyLayout& layout) {
+        return to_python(of.rule_within(id, to_cuts(outer)).cut_for_result(0, to_layout(layout)));
+      });
   module.def("reshape_factors", reshape_factors);
+}
+
+py::list list_steps(const plan::Script& script) {
+  py::list steps;
+  for (const plan::Step& step : script.steps) {
+    steps.append(py::make_tuple(step.action, step.id));
+  }
+  return steps;
+}
+
+py::tuple list_body(const plan::Body& body) {
+  py::list inputs;
+  for (const plan::Body::Input& input : body.inputs) {
+    inputs.append(py::make_tuple(input.slot, to_python(input.layout)));
+  }
+  py::list outputs;
+  for (const plan::Body::Output& output : body.outputs) {
+    outputs.append(py::make_tuple(output.action, output.slot));
+  }
+  return py::make_tuple(inputs, outputs, plan::Plan(*body.plan));
+}
+
+py::list list_sweeps(const plan::Plan& plan) {
+  py::list sweeps;
+  plan::ScriptWriter writer = plan.writer();
+  for (int32_t index = 0; const plan::Sweep& sweep : plan.sweeps) {
+    sweeps.append(py::make_tuple(sweep.rows, sweep.micro_batch, list_steps(writer.write(index++)),
+                                 sweep.body ? py::object(list_body(*sweep.body)) : py::none()));
+  }
+  return sweeps;
+}
+
+py::list list_ops(const plan::Plan& plan) {
+  py::list ops;
+  for (const plan::OpId id : plan.program->op_ids()) {
+    const plan::Op& op = plan.program->ops[id];
+    const auto operands = plan.program->operands[id];
+    ops.append(py::make_tuple(op.kind, to_python(op.cut),
+                              std::vector(operands.begin(), operands.end()), op.first_result,
+                              op.sources[0]));
+  }
+  return ops;
+}
+
+py::list list_slots(const plan::Plan& plan) {
+  py::list slots;
+  for (const plan::Slot& slot : plan.program->slots) {
+    const auto total = slot.total == ir::kNone ? std::nullopt : std::optional(slot.total);
+    slots.append(py::make_tuple(slot.op, value_of(slot), slot.type().geometry.sizes,
+                                to_python(slot.split), total));
+  }
+  return slots;
+}
+
+/// The largest micro-batch of the user's batch, or zero if that is not cut.
+int64_t micro_batch_of(const plan::Plan& plan) {
+  int64_t most = 0;
+  for (const plan::Sweep& sweep : plan.sweeps) {
+    most = plan.program->axes[sweep.axis].is_batch ? std::max(most, sweep.micro_batch) : most;
+  }
+  return most;
 }
 
 void bind_plan(py::module_& module) {
@@ -141,49 +234,20 @@ void bind_plan(py::module_& module) {
       .value("VIEW", Kind::View)
       .value("GATHER", Kind::Gather)
       .value("TERM", Kind::Term)
-      .value("TOTAL", Kind::Total);
-  const auto list = [](const std::vector<plan::Step>& steps) {
-    py::list listed;
-    for (const plan::Step& step : steps) {
-      listed.append(py::make_tuple(step.action, step.id));
-    }
-    return listed;
-  };
+      .value("TOTAL", Kind::Total)
+      .value("OUTPUT", Kind::Output);
   py::class_<plan::Plan>(module, "Plan", py::module_local())
       .def_readonly("fits", &plan::Plan::fits)
       .def_readonly("least_bytes", &plan::Plan::least_bytes)
       .def_readonly("peak_bytes", &plan::Plan::peak_bytes)
+      .def_property_readonly("micro_batch", micro_batch_of)
       .def("roots", [](const plan::Plan& plan) { return plan.program->roots; })
-      .def("steps", [list](const plan::Plan& plan) { return list(plan.script.steps); })
-      .def("sweeps",
-           [list](const plan::Plan& plan) {
-             py::list sweeps;
-             for (int32_t index = 0; const plan::Sweep& sweep : plan.sweeps) {
-               sweeps.append(py::make_tuple(sweep.rows, sweep.micro_batch,
-                                            list(plan.writer().write(index++).steps)));
-             }
-             return sweeps;
-           })
-      .def("ops",
-           [](const plan::Plan& plan) {
-             py::list ops;
-             for (const plan::OpId id : plan.program->op_ids()) {
-               const plan::Op& op = plan.program->ops[id];
-               const auto operands = plan.program->operands[id];
-               ops.append(py::make_tuple(op.kind, to_python(op.cut),
-                                         std::vector(operands.begin(), operands.end()),
-                                         op.first_result));
-             }
-             return ops;
-           })
-      .def("slots", [](const plan::Plan& plan) {
-        py::list slots;
-        for (const plan::Slot& slot : plan.program->slots) {
-          const auto total = slot.total == ir::kNone ? std::nullopt : std::optional(slot.total);
-          slots.append(py::make_tuple(slot.op, value_of(slot), to_python(slot.split), total));
-        }
-        return slots;
-      });
+      .def("steps", [](const plan::Plan& plan) { return list_steps(plan.script); })
+      .def("sweeps", list_sweeps)
+      .def("ops", list_ops)
+      .def("slots", list_slots);
+  module.def(
+      "set_trial", [](uint64_t seed) { plan::set_trial({.seed = seed}); }, py::arg("seed") = 0);
 }
 
 void bind_step(py::module_& module) {
@@ -207,14 +271,16 @@ void bind_step(py::module_& module) {
   py::class_<Step>(module, "Step", py::module_local())
       .def(py::init<const TrackedGraph&, std::vector<ir::ValueId>, Step::Sites>(),
            py::keep_alive<1, 2>())
-      .def("cuts",
+      .def("nodes", &Step::nodes)
+      .def("batch_cuts",
            [](const Step& step) {
-             py::dict cuts;
-             for (const auto& [id, cut] : step.cuts()) {
-               cuts[py::int_(id)] = to_python(cut);
+             py::list cuts;
+             for (const ir::Cut cut : step.batch_cuts()) {
+               cuts.append(to_python(cut));
              }
              return cuts;
            })
+      .def("ties", &Step::ties)
       .def("plan", &Step::plan, py::call_guard<py::gil_scoped_release>())
       .def("start_report", &Step::start_report)
       .def("finish_report", &Step::finish_report)

@@ -1,5 +1,6 @@
 #include "step.h"
 
+#include "passes/ties.h"
 #include "plan/planner.h"
 
 namespace wholebatch::python {
@@ -15,10 +16,34 @@ int64_t without_remainder(int64_t rows, int64_t micro_batch) {
   return micro_batch;
 }
 
+/// `most` is the micro-batch that the user has asked for, which stays as it is.
+// NOLINTNEXTLINE(misc-no-recursion): as deep as sweeps nest
+plan::Plan without_remainders(plan::Plan plan, int64_t most) {
+  for (plan::Sweep& sweep : plan.sweeps) {
+    if (sweep.body) {
+      const auto body = std::make_shared<plan::Body>(*sweep.body);
+      body->plan = std::make_shared<const plan::Plan>(without_remainders(*body->plan, INT64_MAX));
+      sweep.body = body;
+    } else if (sweep.micro_batch != most) {
+      sweep.micro_batch = without_remainder(sweep.rows, sweep.micro_batch);
+    }
+  }
+  return plan;
+}
+
 }  // namespace
 
 ir::ValueId value_of(const plan::Slot& slot) {
-  return dynamic_cast<const NodeSignature&>(slot.signature->origin()).first_result + slot.result;
+  const auto* signature = dynamic_cast<const NodeSignature*>(&slot.signature->origin());
+  return signature != nullptr ? signature->first_result + slot.result : ir::kNone;
+}
+
+const ir::Rule& TrackedGraph::rule_within(ir::NodeId id, const std::vector<ir::Cut>& outer) {
+  const ir::Signature* signature = graph.node(id).signature;
+  for (const ir::Cut cut : outer) {
+    signature = &pieces.of_call(*signature, cut);
+  }
+  return signature->rule;
 }
 
 Step::Step(const TrackedGraph& graph, const std::vector<ir::ValueId>& roots, Sites sites)
@@ -28,25 +53,34 @@ Step::Step(const TrackedGraph& graph, const std::vector<ir::ValueId>& roots, Sit
   step_.graph.number_sources();
 }
 
-std::vector<std::pair<ir::NodeId, ir::Cut>> Step::cuts() const {
+std::vector<ir::NodeId> Step::nodes() const {
+  return {step_.old_nodes.begin() + step_.leaf_count, step_.old_nodes.end()};
+}
+
+std::vector<ir::Cut> Step::batch_cuts() const {
   passes::Cuts cuts(step_.graph);
   cuts.follow_marks(/*slides=*/false, /*is_batch=*/true);
   cuts.gather_early(/*computing=*/false);
-  std::vector<std::pair<ir::NodeId, ir::Cut>> found;
+  std::vector<ir::Cut> found;
   for (ir::NodeId id = step_.leaf_count; id < step_.graph.node_count(); ++id) {
-    found.emplace_back(step_.old_nodes[id], cuts.cut(id));
+    found.push_back(cuts.cut(id));
+  }
+  return found;
+}
+
+std::vector<ir::ValueId> Step::ties() const {
+  const std::vector<bool> is_tie = passes::find_ties(step_.graph);
+  std::vector<ir::ValueId> found;
+  for (size_t id = 0; id < is_tie.size(); ++id) {
+    if (is_tie[id]) {
+      found.push_back(step_.old_values[id]);
+    }
   }
   return found;
 }
 
 plan::Plan Step::plan(const plan::Limits& limits) const {
-  plan::Plan plan = plan::make_plan(step_.graph, limits, dialect_);
-  for (plan::Sweep& sweep : plan.sweeps) {
-    if (sweep.micro_batch != limits.micro_batch) {
-      sweep.micro_batch = without_remainder(sweep.rows, sweep.micro_batch);
-    }
-  }
-  return plan;
+  return without_remainders(plan::make_plan(step_.graph, limits, dialect_), limits.micro_batch);
 }
 
 Explainer Step::explain(const plan::Plan& plan) const {
@@ -72,9 +106,11 @@ void Step::finish_report(Report& report, const plan::Plan& plan) const {
 
 BudgetError Step::does_not_fit(const Report& report, const plan::Plan& least,
                                int64_t needed) const {
+  const Explainer explainer = explain(least);
   return budget_error(
-      needed, report.budget_bytes, explain(least).hungriest(),
-      "Raise the budget, or return fewer full-batch values." + blame_whole_op(report));
+      needed, report.budget_bytes, explainer.hungriest(),
+      "Raise the budget, or return fewer full-batch values." + blame_whole_op(report) +
+          "\n  In memory then, before XLA's changes:" + explainer.breakdown({}).to_table());
 }
 
 std::optional<std::string> Step::cost_warning(const plan::Plan& plan, const plan::Limits& limits,

@@ -11,6 +11,7 @@
 #include "common/explain.h"
 #include "common/limits.h"
 #include "passes/extract.h"
+#include "passes/pieces.h"
 #include "plan/plan.h"
 
 namespace wholebatch::python {
@@ -21,6 +22,7 @@ struct NodeSignature : ir::Signature {
 };
 
 /// The graph's value that a slot holds. For a term of a total, it is the sum that the term is for.
+/// kNone for a leaf of a nested sweep's body.
 ir::ValueId value_of(const plan::Slot& slot);
 
 /// A graph in which the batch is followed as it grows.
@@ -30,8 +32,12 @@ struct TrackedGraph {
   TrackedGraph& operator=(const TrackedGraph&) = delete;
   ~TrackedGraph() = default;
 
+  /// A node's rule for one row along each of these cuts. See Note [Nesting].
+  const ir::Rule& rule_within(ir::NodeId id, const std::vector<ir::Cut>& outer);
+
   ir::Graph graph;
   passes::Tracker tracker{graph, graph.marks()};
+  passes::Pieces pieces;
 };
 
 /// What some roots need of a graph, and the plans for it.
@@ -42,8 +48,11 @@ class Step {
 
   Step(const TrackedGraph& graph, const std::vector<ir::ValueId>& roots, Sites sites);
 
-  /// The nodes that it needs, each with its cut along the batch.
-  std::vector<std::pair<ir::NodeId, ir::Cut>> cuts() const;
+  std::vector<ir::NodeId> nodes() const;
+  /// For each of those, its cut along the batch. That is for the body of a loop, which has no plan.
+  std::vector<ir::Cut> batch_cuts() const;
+  /// See Note [Ties].
+  std::vector<ir::ValueId> ties() const;
   plan::Plan plan(const plan::Limits& limits) const;
 
   /// A report that has only its whole ops. Throws if there is one and `strict`.
@@ -60,7 +69,7 @@ class Step {
 
   const TrackedGraph& graph_;
   passes::Extract step_;
-  passes::Dialect dialect_{.has_second_tier = false};
+  passes::Dialect dialect_{.repeats_bits = false};
   Sites sites_;
 };
 

@@ -1,5 +1,6 @@
 """Finds a plan for a jaxpr that XLA compiles to no more than the budget."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,17 +13,16 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from .. import _planner
 from .._report import Report, report_of
 from . import _device, _rules, _sites  # noqa: F401 (The rules register themselves.)
-from ._emit import emit
+from ._emit import emit, is_plain
 from ._graph import Graph, Node, Subgraph
 from ._rows import Array, Flat, Layout, total_bytes
-from ._ties import Ties
 
 # Note [XLA has the last word]
 # The planner counts one buffer for each equation, while XLA fuses some away and adds copies of its
 # own. So a plan is compiled, and if XLA's figure is over the budget the planner is given less, down
 # to the plan that needs the least. If XLA then still has memory that the planner does not see, the
 # micro-batch is limited too, down to one row. A BudgetError asks for the lesser of the two figures.
-_MOST_TRIES = 5
+_MOST_TRIES = 6
 _MOST_CAPS = 3
 _SAFETY = 0.93
 #: A traced step is spared the extra compilation if its plan and its largest array are under this
@@ -80,15 +80,12 @@ class _Search:
             self._inputs.append(graph.add_input(aval, batch))
         self._subgraph = Subgraph(graph, graph.add_jaxpr(self._closed, self._inputs))
         self._step = self._subgraph.step
-        self._ties = Ties(self._subgraph)
 
     def _function(self, plan: _planner.Plan) -> Flat:
         def planned(*arrays: Array) -> list[Array]:
-            if not plan.sweeps():
+            if is_plain(plan):
                 return list(jaxpr_as_fun(self._closed)(*arrays))
-            return emit(
-                self._subgraph, self._ties, plan, dict(zip(self._inputs, arrays, strict=True))
-            )
+            return emit(self._subgraph, plan, dict(zip(self._inputs, arrays, strict=True)))
 
         return planned
 
@@ -104,14 +101,14 @@ class _Search:
         return plan.peak_bytes if measured is None else measured
 
     def _late_bytes(self) -> int:
-        """What is pinned, and the results made after the sweeps, which XLA holds throughout."""
+        """The results that are made after the sweeps, which XLA holds throughout."""
         graph = self._subgraph.graph
-        late = sum(total_bytes(graph.avals[value]) for value in self._ties.pinned)
+        late = 0
         for root in self._subgraph.roots:
             node = graph.producers.get(root)
             while node is not None and node.rule.merges:
                 node = graph.producers.get(node.operands[0])
-            if node is None or self._subgraph.cuts[node.index] is None:
+            if node is None or not graph.core.takes_batch(node.index):
                 late += total_bytes(graph.avals[root])
         return late
 
@@ -120,22 +117,24 @@ class _Search:
     ) -> _Attempt:
         """The first plan that fits, or else the least. See Note [XLA has the last word]."""
         late = self._late_bytes()
-        least = self._step.plan(_planner.Limits(0, most)).least_bytes
-        limit, before = budget - late, math.inf
+        least = functools.cache(lambda: self._step.plan(_planner.Limits(0, most)).least_bytes)
+        limit, before = max(budget - late, 0), math.inf
         for tries_left in reversed(range(_MOST_TRIES)):
-            limit = max(limit, least) if tries_left else least
             plan = self._step.plan(_planner.Limits(limit, most))
+            if not plan.fits:
+                limit = plan.least_bytes
+                plan = self._step.plan(_planner.Limits(limit, most))
             function = jax.jit(finish(self._function(plan)))
             peak = self._measure(function, arrays, plan, budget)
-            if peak <= budget or limit == least:
+            if peak <= budget or limit <= least():
                 break
             # Memory above the smallest plan's grows with the micro-batch, for the planner and XLA.
-            floor = least + late
-            share = (budget - floor) / (peak - floor) if budget > floor else 0
+            floor = least() + late
+            share = (budget - floor) / (peak - floor) if budget > floor and tries_left > 1 else 0
             if peak > _SAFETY * before:
-                share = 0  # Smaller micro-batches have stopped helping.
+                share /= 2  # The last step down was too short to help.
             before = peak
-            limit = least + int((plan.peak_bytes - least) * share * _SAFETY)
+            limit = least() + int(max(plan.peak_bytes - least(), 0) * share * _SAFETY)
         return _Attempt(plan, _planner.Limits(max(limit, 1), most), function, peak)
 
     def run(self, arrays: Sequence[Array], finish: Callable[[Flat], Flat]) -> Fitted:
@@ -149,7 +148,7 @@ class _Search:
         first = best = self._shrink(arrays, finish, budget, self._options.micro_batch)
         is_blind = first.peak_bytes > first.plan.peak_bytes + self._late_bytes()
         for caps_left in reversed(range(_MOST_CAPS if is_blind else 0)):
-            most = max((rows for _, rows, _ in best.plan.sweeps()), default=self._rows)
+            most = best.plan.micro_batch or self._rows
             if best.peak_bytes <= budget or most <= 1:
                 break
             most = int(most * _SAFETY * budget / best.peak_bytes) if caps_left else 1

@@ -10,8 +10,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from .. import _planner
 from . import _sites
-from ._rows import Array, Aval, Layout, item_bytes, shape_of, to_layout, total_bytes
-from ._rule import Combiner, Cut, Factor, Place, Rule
+from ._relations import relations
+from ._rows import Array, Aval, Layout, item_bytes, only_once, shape_of, to_layout, total_bytes
+from ._rule import Combiner, Cut, Factor, Level, Piece, Place, Rule, Slice
 
 Value = int
 Origin = tuple["Graph", Value]
@@ -63,16 +64,6 @@ class Node:
     operands: Sequence[Value]
     results: range
 
-    def operand_layouts(self, cut: Cut | None) -> list[Layout | None]:
-        if cut is None:
-            return [None] * len(self.operands)
-        return [cut.at(place) for place in self.rule.factors[cut.factor].operands]
-
-    def result_layouts(self, cut: Cut | None) -> list[Layout | None]:
-        if cut is None:
-            return [None] * len(self.results)
-        return [cut.at(place) for place in self.rule.factors[cut.factor].results]
-
 
 def has_effects(owner: Jaxpr | JaxprEqn) -> bool:
     """Whether it does more than compute. Naming a mesh axis does not count."""
@@ -122,9 +113,35 @@ class Graph:
         assert node is not None
         return node
 
-    def cut_for_result(self, node: Node, layout: Layout) -> Cut | None:
-        cut = self.core.cut_for_result(node.index, 0, layout)
+    def cut_for_result(self, node: Node, layout: Layout, outer: Sequence[Slice] = ()) -> Cut | None:
+        """The cut that gives this layout to what the `outer` slices leave of the first result."""
+        cut = self.core.cut_for_result(node.index, [each.cut for each in outer], layout)
         return None if cut is None else Cut(*cut)
+
+    def layouts(
+        self, node: Node, cut: Cut | None, outer: Sequence[Slice] = ()
+    ) -> tuple[list[Layout | None], list[Layout | None]]:
+        """Those of the operands and of the results, in what the `outer` slices leave of them."""
+        operands, results = self.core.layouts(node.index, [each.cut for each in outer], cut)
+        return (
+            [to_layout(fields) for fields in operands[: len(node.operands)]],
+            [to_layout(fields) for fields in results[: len(node.results)]],
+        )
+
+    def piece(self, node: Node, slices: Sequence[Slice]) -> Piece:
+        levels = []
+        for depth, (cut, rows) in enumerate(slices):
+            _, results = self.layouts(node, cut, slices[:depth])
+            levels.append(Level(node.rule.factors[cut.factor], cut, rows, results[0]))
+        return Piece(node.eqn, levels)
+
+    def run(self, node: Node, slices: Sequence[Slice], operands: Sequence[Array]) -> list[Array]:
+        """Computes a piece of a node, or with no slices all of it."""
+        operands = list(operands)
+        for cut, rows in slices:
+            for index in node.rule.factors[cut.factor].once:
+                operands[index] = only_once(operands[index], rows)
+        return self.piece(node, slices).run(operands)
 
     def add_input(self, aval: Aval, batch: Layout | None = None) -> Value:
         self.avals.append(aval)
@@ -189,14 +206,17 @@ class Graph:
             workspace[sizes.index(max(sizes))] = rule.workspace
         operands = [(v, rule.in_place, workspace[i]) for i, v in enumerate(call.values)]
         types = []
-        for index, aval in enumerate(call.results):
+        for index, (aval, relation) in enumerate(
+            zip(call.results, relations(call.eqn, rule), strict=True)
+        ):
             is_sum = bool(rule.combiners) and rule.combiners[index] is Combiner.SUM
             widens = (is_sum or rule.merges) and sum_dtype(aval) != aval.dtype
             extra = workspace[len(operands) + index]
-            types.append((shape_of(aval), item_bytes(aval), 4 if widens else 0, extra, is_sum))
+            sum_bytes = 4 if widens else 0
+            types.append((shape_of(aval), item_bytes(aval), sum_bytes, extra, is_sum, relation))
         if is_effect:
             operands += [(value, False, 0) for value in self.effects]
-            types.append(((), 0, 0, 0, False))
+            types.append(((), 0, 0, 0, False, _planner.Relation.MIXES))
             self.effects = [len(self.avals)]
             self.producers[len(self.avals)] = node
             self.avals.append(None)
@@ -207,7 +227,7 @@ class Graph:
 
 
 class Subgraph:
-    """The part of a graph that some roots need, with its final cuts."""
+    """The part of a graph that some roots need."""
 
     def __init__(self, graph: Graph, roots: Sequence[Value]) -> None:
         def site(index: int) -> tuple[str, str]:
@@ -216,13 +236,4 @@ class Subgraph:
         self.graph = graph
         self.roots = roots
         self.step = _planner.Step(graph.core, [*roots, *graph.effects], site)
-        cuts = self.step.cuts()
-        self.nodes = [graph.node(index) for index in cuts]
-        self.cuts: dict[int, Cut | None] = {}
-        #: The layout of each value that is computed a micro-batch at a time.
-        self.splits: dict[Value, Layout] = {}
-        for node in self.nodes:
-            fields = cuts[node.index]
-            cut = self.cuts[node.index] = None if fields is None else Cut(*fields)
-            layouts = zip(node.results, node.result_layouts(cut), strict=True)
-            self.splits.update({value: layout for value, layout in layouts if layout})
+        self.nodes = [graph.node(index) for index in self.step.nodes()]

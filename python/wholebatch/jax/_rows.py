@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 #: An array, a tracer or a constant of a jaxpr, and the type of one.
@@ -17,7 +16,7 @@ Flat = Callable[..., list[Array]]
 
 
 class Layout(NamedTuple):
-    """Where the batch lies: dimension `dim` has the size `outer * rows * inner`."""
+    """Where an axis lies: dimension `dim` has the size `outer * rows * inner`."""
 
     dim: int
     rows: int
@@ -84,14 +83,6 @@ def put_rows(store: Array, aval: Aval, layout: Layout, rows: Rows, piece: Array)
         piece, axis = lax.reshape(piece, layout.unfolded(aval.shape, rows.size)), axis + 1
     start = rows.start * layout.inner
     return lax.dynamic_update_slice_in_dim(store, piece, start, axis, allow_negative_indices=False)
-
-
-def positions(size: int, layout: Layout, rows: Rows, dtype: Any) -> Array:
-    """Where the elements of a micro-batch lie along the whole dimension, which has this size."""
-    shape = (size // (layout.rows * layout.inner), rows.size * layout.inner)
-    outer, inner = (lax.broadcasted_iota(dtype, shape, dim) for dim in range(2))
-    start = lax.convert_element_type(rows.start, dtype) * np.array(layout.inner, dtype)
-    return (outer * np.array(layout.rows * layout.inner, dtype) + inner + start).reshape(-1)
 
 
 def varying_like(aval: Aval, array: Array) -> Array:

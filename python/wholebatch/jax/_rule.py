@@ -1,15 +1,17 @@
-"""What a rule is made of. See src/plan/rule.h: a rule describes a primitive and decides nothing."""
+"""What a rule is made of. See src/ir/rule.h: a rule describes a primitive and decides nothing."""
 
 import enum
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from ._rows import Array, Aval, Layout, Rows
+from ._rows import Array, Aval, Layout, Rows, only_once
 
 
 class Combiner(enum.Enum):
@@ -125,38 +127,93 @@ def bind(eqn: JaxprEqn, operands: Sequence[Array], **changes: Any) -> list[Array
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-@dataclass(frozen=True)
-class Piece:
-    """One micro-batch of one equation."""
+class Slice(NamedTuple):
+    """The micro-batch of an equation that one sweep is at."""
 
-    eqn: JaxprEqn
-    factor: Factor
     cut: Cut
     rows: Rows
 
+
+class Level(NamedTuple):
+    """A slice, with what its cut means for the piece that the slices around it have left."""
+
+    factor: Factor
+    cut: Cut
+    rows: Rows
+    #: That of the first result, if it contains the factor.
+    layout: Layout | None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One micro-batch of one equation. Nested sweeps give it a level each, from the outermost.
+
+    Each level's `run` in turn changes the operands or the parameters, and hands them to `bind`.
+    Or else it computes the results for all levels.
+    """
+
+    eqn: JaxprEqn
+    levels: Sequence[Level]
+    #: The level whose turn it is.
+    depth: int = 0
+
+    def run(self, operands: Sequence[Array]) -> list[Array]:
+        if self.depth == len(self.levels):
+            return bind(self.eqn, operands)
+        run = self.levels[self.depth].factor.run
+        return list(run(self, list(operands))) if run else self.bind(operands)
+
+    def bind(self, operands: Sequence[Array], **changes: Any) -> list[Array]:
+        eqn = self.eqn.replace(params=self.eqn.params | changes) if changes else self.eqn
+        return replace(self, eqn=eqn, depth=self.depth + 1).run(operands)
+
     def shrink(self, size: int) -> int:
-        """A size that is a multiple of the factor's, scaled down to this micro-batch."""
-        return int(size) // self.cut.rows * self.rows.size
+        """A size that is a multiple of the factor's, scaled down to this level's micro-batch."""
+        level = self.levels[self.depth]
+        return int(size) // level.cut.rows * level.rows.size
 
     def shrink_at(self, sizes: Sequence[int], dim: int) -> tuple[int, ...]:
         return (*sizes[:dim], self.shrink(sizes[dim]), *sizes[dim + 1 :])
 
     @property
-    def layout(self) -> Layout:
-        """That of the first result, which must contain the factor."""
-        layout = self.cut.at(self.factor.results[0])
+    def dim(self) -> int:
+        """Where the first result has this level's factor."""
+        layout = self.levels[self.depth].layout
         assert layout is not None
-        return layout
+        return layout.dim
 
     @property
     def whole(self) -> Aval:
-        """The type of the first result, for the full batch."""
+        """The type of the first result, were nothing cut."""
         return self.eqn.outvars[0].aval
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the first result, for this micro-batch."""
-        return self.layout.piece(self.whole.shape, self.rows.size)
+        """That of the first result, under all levels."""
+        shape = tuple(self.whole.shape)
+        for level in self.levels:
+            shape = level.layout.piece(shape, level.rows.size) if level.layout else shape
+        return shape
 
-    def bind(self, operands: Sequence[Array], **changes: Any) -> list[Array]:
-        return bind(self.eqn, operands, **changes)
+    def cuts(self, dim: int) -> bool:
+        """Whether a level cuts this dimension of the first result."""
+        return any(level.layout and level.layout.dim == dim for level in self.levels)
+
+    def positions(self, dim: int) -> Array:
+        """Where the elements of the first result lie along a dimension of the whole one."""
+        size = self.shape[dim]
+        index = lax.iota(np.uint32, size)
+        for _, _, rows, layout in reversed(self.levels):
+            if layout and layout.dim == dim:
+                run, stride = np.uint32([rows.size * layout.inner, layout.rows * layout.inner])
+                if run < size:
+                    index = lax.div(index, run) * stride + lax.rem(index, run)
+                index += lax.convert_element_type(rows.start, np.uint32) * np.uint32(layout.inner)
+                size = size // rows.size * layout.rows
+        return index
+
+    def only_once(self, term: Array) -> Array:
+        """A whole term of a sum over the factors of all levels."""
+        for level in self.levels:
+            term = only_once(term, level.rows)
+        return term

@@ -226,7 +226,9 @@ def _along_length(call: Call) -> Rule:
         call.params["length"],
         [None if index < fixed + carried else 0 for index in range(len(call.operands))],
         [None if index < carried else 0 for index in range(len(call.results))],
-        lambda piece, operands: piece.bind(operands, length=piece.shrink(call.params["length"])),
+        lambda piece, operands: piece.bind(
+            operands, length=piece.shrink(piece.eqn.params["length"])
+        ),
         once=range(fixed, fixed + carried),
     )
     return Rule([along], [Combiner.SUM] * len(call.results))

@@ -3,13 +3,12 @@
 import math
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ... import _planner
 from .._graph import Call, rule_for
-from .._rows import Array, positions
-from .._rule import Piece, Place, Rule, Run, factor
+from .._rows import Array
+from .._rule import Piece, Place, Rule, Run, bind, factor
 from .pointwise import all_but, everything
 
 
@@ -74,7 +73,7 @@ def _split(call: Call) -> Rule:
     axis, sizes = call.params["axis"], call.params["sizes"]
 
     def run(piece: Piece, operands: list[Array]) -> list[Array]:
-        return piece.bind(operands, sizes=tuple(map(piece.shrink, sizes)))
+        return piece.bind(operands, sizes=tuple(map(piece.shrink, piece.eqn.params["sizes"])))
 
     along = factor(math.gcd(*sizes), [axis], [axis] * len(sizes), run)  # See Note [Blocks].
     return Rule([*all_but(call, [axis]), along], linear=[[0]])
@@ -87,18 +86,15 @@ def _slice(call: Call) -> Rule:
     strides = call.params["strides"] or [1] * len(shape)
 
     def run(piece: Piece, operands: list[Array]) -> list[Array]:
-        dim = piece.layout.dim
+        names = "start_indices", "limit_indices"
         return piece.bind(
-            operands,
-            start_indices=piece.shrink_at(starts, dim),
-            limit_indices=piece.shrink_at(limits, dim),
+            operands, **{name: piece.shrink_at(piece.eqn.params[name], piece.dim) for name in names}
         )
 
     def run_strided(piece: Piece, operands: list[Array]) -> list[Array]:
-        dim = piece.layout.dim
-        return piece.bind(
-            operands, limit_indices=(*limits[:dim], operands[0].shape[dim], *limits[dim + 1 :])
-        )
+        ends = list(piece.eqn.params["limit_indices"])
+        ends[piece.dim] = operands[0].shape[piece.dim]
+        return piece.bind(operands, limit_indices=tuple(ends))
 
     factors = []
     for dim, (size, start, limit, stride) in enumerate(
@@ -116,10 +112,10 @@ def _pad(call: Call) -> Rule:
     config = call.params["padding_config"]
 
     def run(piece: Piece, operands: list[Array]) -> list[Array]:
-        dim = piece.layout.dim
-        low, high, _ = config[dim]
-        shrunk = (piece.shrink(low), piece.shrink(high), 0)
-        return piece.bind(operands, padding_config=(*config[:dim], shrunk, *config[dim + 1 :]))
+        padding = list(piece.eqn.params["padding_config"])
+        low, high, _ = padding[piece.dim]
+        padding[piece.dim] = piece.shrink(low), piece.shrink(high), 0
+        return piece.bind(operands, padding_config=tuple(padding))
 
     factors = []
     for dim, (low, high, interior) in enumerate(config):
@@ -158,10 +154,10 @@ def _iota(call: Call) -> Rule:
     shape, counted = call.results[0].shape, call.params["dimension"]
 
     def run(piece: Piece, operands: list[Array]) -> list[Array]:
-        (local,) = piece.bind(operands, shape=piece.shape)
-        if piece.layout.dim != counted:
+        (local,) = bind(piece.eqn, operands, shape=piece.shape)
+        if not piece.cuts(counted):
             return [local]
-        counts = positions(shape[counted], piece.layout, piece.rows, np.uint32).astype(local.dtype)
+        counts = piece.positions(counted).astype(local.dtype)
         others = [dim for dim in range(len(shape)) if dim != counted]
         return [jnp.zeros_like(local) + lax.expand_dims(counts, others)]
 

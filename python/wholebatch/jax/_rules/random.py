@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from .._graph import Call, rule_for
-from .._rows import Array, Aval, positions, varying_like
+from .._rows import Array, Aval, varying_like
 from .._rule import Piece, Rule, factor
 from .pointwise import aligned
 
@@ -49,11 +49,7 @@ def counters(piece: Piece, first: int) -> tuple[Array, Array]:
     shape, local = piece.whole.shape, piece.shape
     high = low = jnp.zeros(local, np.uint32)
     for dim in range(first, len(shape)):
-        if dim == piece.layout.dim:
-            index = positions(shape[dim], piece.layout, piece.rows, np.uint32)
-        else:
-            index = lax.iota(np.uint32, shape[dim])
-        index = lax.broadcast_in_dim(index, local, [dim])
+        index = lax.broadcast_in_dim(piece.positions(dim), local, [dim])
         stride_high, stride_low = map(np.uint32, divmod(math.prod(shape[dim + 1 :]), 1 << 32))
         term = index * stride_low
         low = low + term
