@@ -6,6 +6,7 @@ Each sample runs in float64 with one dimension after another as the batch, in un
 forward, backward and double backward. The ATen calls that it makes are then checked alone, which
 splits a backward operator along dimensions that its forward never would. Both are repeated on
 permuted and channels-last operands, and results must have PyTorch's strides as well as its values.
+Operators whose pieces overlap are also cut in space, on those samples and on longer ones.
 
 Importing the OpInfos changes PyTorch's global state, so this runs in a process of its own.
 """
@@ -23,6 +24,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import rule_samples
+import space_samples
 import torch
 from operator_table import operators_by_entry, overload_named
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -45,6 +47,7 @@ SKIPPED = (*UNINITIALISED, "jiterator")  # That needs a GPU.
 #: They fail by themselves when the batch changes the order of sums, with no rule at fault: a
 #: singular vector of a repeated value is arbitrary, and so is the rank of a singular matrix.
 ILL_CONDITIONED = {"svd_lowrank", "pca_lowrank", "linalg.pinv.singular"}
+SLIDING = {name for name, use in _C.table_entries() if use == "halo"}
 #: The (tensor, dimension) that holds the batch, where that is not the first of the first.
 BATCH_AXES = {
     "nn.functional.ctc_loss": (0, 1),
@@ -74,10 +77,11 @@ class Effort:
     axes: int  #: Of one sample.
     calls: int  #: Of one ATen overload.
     layouts: int  #: Of one sample or call.
+    spaces: int  #: Random calls of one operator that is cut in space.
 
 
-QUICK = Effort(samples=1, axes=3, calls=2, layouts=2)
-FULL = Effort(samples=16, axes=8, calls=24, layouts=4)
+QUICK = Effort(samples=1, axes=3, calls=2, layouts=2, spaces=2)
+FULL = Effort(samples=16, axes=8, calls=24, layouts=4, spaces=16)
 
 
 class CallLog(TorchDispatchMode):
@@ -111,10 +115,12 @@ class Checker:
     lacking: dict[str, list[str]] = field(default_factory=dict)
     calls: collections.defaultdict = field(default_factory=lambda: collections.defaultdict(set))
 
-    def check(self, name: str, case: Case, order: int, axis: Axis) -> Outcome | None:
+    def check(
+        self, name: str, case: Case, order: int, axis: Axis, halos: bool = False
+    ) -> Outcome | None:
         self.checks += 1
         try:
-            outcome = case.check(order, axis, strides=case.reference is None)
+            outcome = case.check(order, axis, strides=case.reference is None, halos=halos)
         except Exception as error:
             shown = _trees.map_tensors(lambda tensor: tensor.shape, (case.args, case.kwargs))
             self.failures.append(f"{name}{shown}, {axis}, order {order}: {error!s:.400}")
@@ -133,6 +139,8 @@ class Checker:
                 seen.add(shapes)
                 for axis in axes + rng.sample(merged, min(2, len(merged))):
                     self.check(str(call.function), call, 0, axis)
+                for axis in axes if _C.table_entry_of(call.function) in SLIDING else ():
+                    self.check(str(call.function), call, 0, axis, halos=True)
                 self.check_layouts(str(call.function), call, rng, highest_order=0)
 
     def check_layouts(self, name: str, case: Case, rng: random.Random, highest_order: int) -> None:
@@ -148,6 +156,12 @@ class Checker:
         for order in case.orders():
             for axis in axes[: 3 * self.effort.axes]:
                 self.check(name, case, order, axis)
+
+    def check_space(self, name: str, case: Case, axis: Axis) -> None:
+        for order in case.orders():
+            outcome = self.check(name, case, order, axis, halos=True)
+            if outcome and outcome.whole_ops and order < 2:
+                self.failures.append(f"{name}, {axis}: {outcome.whole_ops} ran whole")
 
     def check_opinfo(self, info) -> None:
         name = info.full_name
@@ -256,6 +270,9 @@ def survey(effort: Effort, seed: int, dtype: torch.dtype, names: list[str]) -> d
     for name, case in rule_samples.cases():
         if is_wanted(name):
             checker.check_own(name, case)
+    for name, case, axis in space_samples.cases(seed, effort.spaces):
+        if is_wanted(name):
+            checker.check_space(name, case, axis)
     reachable = operators_by_entry()
     entries = set() if names else _C.table_entries()
     return {
@@ -284,7 +301,7 @@ def show(summary: dict) -> None:
         for name, ops in missing.items():
             print(f"  {name}: {', '.join(ops)}")
     checks, entries, failed = summary["checks"], summary["entries"], len(summary["failures"])
-    print(f"{checks} checks of {entries} rules and lowerings, {failed} failed")
+    print(f"{checks} checks of {entries} rules, lowerings, expansions and halos, {failed} failed")
 
 
 def main() -> int:

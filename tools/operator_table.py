@@ -11,7 +11,7 @@ import torch
 from wholebatch import _C
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
-USES = ("rule", "lowering", "expansion")
+USES = ("rule", "lowering", "expansion", "halo")
 
 INTRODUCTION = """\
 # Operators
@@ -28,6 +28,7 @@ the operators on this page can be split, and so can its derivatives.
 - An **expansion** is a lowering that the planner uses only where the rule cannot follow a cut.
   Along the dimensions that they work on, a mean becomes a sum and a division, and a softmax, layer
   norm or group norm becomes a statistic and its application.
+- A **halo** lets an operator that reads its neighbours be cut [in space](#space).
 - **Views** need none of these, since their geometry says where the batch is.
 - Any other operator takes the batch **whole**. That is exact, and `run.report.whole_ops` names it.
   [Your own operators](custom-operators.md) can be given rules.
@@ -45,6 +46,18 @@ Some operators are told where their piece starts, and so are cut along positions
   Under `is_causal` it skips the keys that come after it.
 - `triu`, `tril`, `eye`, and the main diagonal of a square matrix are cut along rows or columns.
 - The negative log-likelihood is cut along its classes, as `cross_entropy(logits.T, target)` needs.
+
+## Space
+
+Convolution, transposed convolution, pooling, padding and interpolation are cut along one dimension
+of a sequence, an image or a volume. A piece is computed with enough neighbouring rows, so strides,
+dilation and any padding are exact, and so are the indices of max pooling. Slices such as
+`logits[:, :-1]` pass the cut on. Global pooling and the statistics of batch, instance and group
+norm are barriers.
+
+Interpolation is cut only if one length is a multiple of the other, and with `align_corners` only
+if it is linear and enlarges. Adaptive pooling is cut into as many parts as divide both lengths.
+`grid_sample`, `unfold` and `max_unpool` are not cut in space.
 
 ## Checks of data
 
@@ -64,9 +77,10 @@ partial sums in their own dtype.
 `make check-rules` runs PyTorch's OpInfo samples, and others where those have none, in float64. One
 dimension after another is taken as the batch and cut into uneven pieces. The result and its first
 and second derivatives are compared with plain PyTorch, and so are the result's strides, on permuted
-and channels-last operands too. The check fails if a rule, a lowering or an expansion is never
-really used. `make test` runs a part of it, and requires that 90 % of the differentiable
-`nn.functional` entries, and of the common tensor methods, split along the batch in both directions.
+and channels-last operands too. Operators with halos are also cut in space, with random strides,
+dilations and paddings. The check fails if anything in the table is never really used. `make test`
+runs a part of it, and requires that 90 % of the differentiable `nn.functional` entries, and of the
+common tensor methods, split along the batch in both directions.
 
 ## On a GPU
 
@@ -103,7 +117,7 @@ def page() -> str:
     entries = {(name.rstrip("."), use) for name, use in _C.table_entries() if name not in ours}
     names = sorted({name for name, _ in entries}, key=lambda name: (name.strip("_"), name))
     uses = {name: [use for use in USES if (name, use) in entries] for name in names}
-    rows = [f"| `{name}` | {' and '.join(uses[name])} |" for name in names]
+    rows = [f"| `{name}` | {', '.join(uses[name])} |" for name in names]
     note = (
         "Every operator that PyTorch tags as `pointwise` has a rule, and is not listed. A name "
         "without an overload also stands for the in-place and `out=` forms."

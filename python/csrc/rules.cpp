@@ -12,7 +12,7 @@ namespace {
 namespace py = pybind11;
 
 const char* name_of(rules::Use use) {
-  static constexpr std::array kNames{"rule", "lowering", "expansion"};
+  static constexpr std::array kNames{"rule", "lowering", "expansion", "halo"};
   return kNames.at(static_cast<size_t>(use));
 }
 
@@ -47,6 +47,9 @@ Uses table_entries() {
     }
     if (entry.expand) {
       uses.emplace(name, name_of(rules::Use::Expanded));
+    }
+    if (entry.slides) {
+      uses.emplace(name, name_of(rules::Use::Slid));
     }
   }
   return uses;

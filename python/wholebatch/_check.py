@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 class Outcome(NamedTuple):
     #: The operators that took the batch whole.
     whole_ops: set[str]
-    #: ("namespace::name.overload", "rule", "lowering" or "expansion") for what was really used.
+    #: ("namespace::name.overload", "rule", "lowering", "expansion" or "halo") for what was used.
     uses: set[tuple[str, str]]
 
 
@@ -187,13 +187,19 @@ class Case:
                     orders.append(order)
         return orders or [0]
 
-    def check(self, order: int, axis: Axis, *, strides: bool = False) -> Outcome:
+    def check(
+        self, order: int, axis: Axis, *, strides: bool = False, halos: bool = False
+    ) -> Outcome:
         """Raises `AssertionError` unless pieces along the axis give the unsplit results.
 
         With `strides`, the results must also order their dimensions in memory as PyTorch's do.
+        With `halos`, the axis also passes through operators whose pieces overlap.
         """
         runs: list[tuple[Results, budget]] = []
-        uses = _C.uses_during(lambda: runs.append(self.run_split(order, axis, axis.micro_batch)))
+        with _sliding_batch() if halos else contextlib.nullcontext():
+            uses = _C.uses_during(
+                lambda: runs.append(self.run_split(order, axis, axis.micro_batch))
+            )
         actual, block = runs[0]
         assert block.report is not None
         # Counter-based draws are not PyTorch's numbers, but they are the same under any budget.
@@ -213,6 +219,15 @@ class Case:
                 if name.startswith(_ORDERS[0]):
                     _assert_same_strides(name, actual[name], value)
         return Outcome({op.name for op in block.report.whole_ops}, uses)
+
+
+@contextlib.contextmanager
+def _sliding_batch() -> Iterator[None]:
+    _C.set_trial(batch_slides=True)
+    try:
+        yield
+    finally:
+        _C.set_trial()
 
 
 @contextlib.contextmanager

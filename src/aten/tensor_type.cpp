@@ -66,8 +66,7 @@ bool is_sole_owner(const at::Tensor& tensor) {
          tensor.storage().nbytes() == tensor.nbytes();
 }
 
-at::Tensor tensor_over(c10::Storage storage, const ir::Geometry& geometry,
-                       const Element& element) {
+at::Tensor tensor_over(c10::Storage storage, const ir::Geometry& geometry, const Element& element) {
   return make_tensor(std::move(storage), geometry, geometry.offset, element);
 }
 

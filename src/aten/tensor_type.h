@@ -48,8 +48,7 @@ bool conforms(const at::Tensor& tensor, const ir::Geometry& geometry, const Elem
 /// Whether nothing else can see the tensor's memory, and the tensor is all of that memory.
 bool is_sole_owner(const at::Tensor& tensor);
 
-at::Tensor tensor_over(c10::Storage storage, const ir::Geometry& geometry,
-                       const Element& element);
+at::Tensor tensor_over(c10::Storage storage, const ir::Geometry& geometry, const Element& element);
 
 /// A view of `base`'s memory. The geometry's offset counts from `base`'s first element.
 at::Tensor alias(const at::Tensor& base, const ir::Geometry& geometry, const Element& element);

@@ -63,7 +63,8 @@ struct Tie {
 /// Walks back from one comparison, to the latest values that it sees in two ways.
 class TieFinder {
  public:
-  TieFinder(const Cuts& cuts, const Suspects& suspects, NodeId comparison) : cuts_(cuts), graph_(cuts.graph()) {
+  TieFinder(const Cuts& cuts, const Suspects& suspects, NodeId comparison)
+      : cuts_(cuts), graph_(cuts.graph()) {
     graph_.for_inputs(comparison, [&](size_t index, ValueId value) {
       see(comparison, index, value, {.way = kNone - static_cast<ValueId>(index)});
     });

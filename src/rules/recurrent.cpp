@@ -266,7 +266,7 @@ Network unroll(const Call& call, Tensors& masks) {
 }
 
 /// The stacked members of the states, or `absent` if they have none.
-Tensor stack_states(const std::vector<State>& states, Tensor State::*member,
+Tensor stack_states(const std::vector<State>& states, Tensor State::* member,
                     const Tensor& absent = {}) {
   Tensors tensors;
   std::ranges::transform(states, std::back_inserter(tensors), member);

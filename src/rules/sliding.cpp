@@ -394,9 +394,9 @@ void add_pools(Table& table) {
     const std::string adaptive_max = "adaptive_max_pool" + dims + suffix;
     const std::string average = "avg_pool" + dims + suffix;
     const std::string adaptive_average = "_adaptive_" + average;
-    table.extend({max.c_str()}, pool(kCount, /*averages=*/false));
-    table.extend({average.c_str()}, pool(kCount, /*averages=*/true));
-    table.extend({adaptive_max.c_str(), adaptive_average.c_str()}, adaptive_pool(kCount));
+    table.slide({max.c_str()}, pool(kCount, /*averages=*/false));
+    table.slide({average.c_str()}, pool(kCount, /*averages=*/true));
+    table.slide({adaptive_max.c_str(), adaptive_average.c_str()}, adaptive_pool(kCount));
     if (!suffix.empty()) {
       table.extend({adaptive_max.c_str()}, global_max_pool_backward<kCount>);
     }
@@ -409,15 +409,15 @@ void add_pools(Table& table) {
 void add_sliding(Table& table) {
   const auto with_backward = [&](Table::Names names, const Describe& describe) {
     for (const char* name : names) {
-      table.extend({name, (std::string(name) + "_backward").c_str()}, describe);
+      table.slide({name, (std::string(name) + "_backward").c_str()}, describe);
     }
   };
   with_backward({"convolution"}, convolution);
-  with_backward({"convolution"}, allow_for_thin_pieces);
+  table.extend({"convolution", "convolution_backward"}, allow_for_thin_pieces);
   add_pools<2>(table);
   add_pools<3>(table);
-  table.extend({"constant_pad_nd"}, constant_pad);
-  table.extend({"slice_backward"}, slice_backward);
+  table.slide({"constant_pad_nd"}, constant_pad);
+  table.slide({"slice_backward"}, slice_backward);
   with_backward({"reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d",
                  "replication_pad2d", "replication_pad3d"},
                 edge_pad);
@@ -434,7 +434,7 @@ void add_sliding(Table& table) {
   interpolates({"upsample_trilinear3d"}, 3, Filter::Linear);
   interpolates({"upsample_bicubic2d", "_upsample_bicubic2d_aa"}, 2, Filter::Cubic);
   interpolates({"_upsample_lanczos2d_aa"}, 2, Filter::Lanczos);
-  table.extend({"pixel_shuffle", "pixel_unshuffle"}, pixel_shuffle);
+  table.slide({"pixel_shuffle", "pixel_unshuffle"}, pixel_shuffle);
 }
 
 }  // namespace wholebatch::rules

@@ -41,6 +41,13 @@ void Table::extend(Names names, const Describe& more) {
   }
 }
 
+void Table::slide(Names names, const Describe& more) {
+  extend(names, more);
+  for (const char* name : names) {
+    entries_.at(name).slides = true;
+  }
+}
+
 void Table::finish() {
   for (auto& [name, entry] : entries_) {
     entry.name = name;

@@ -56,6 +56,8 @@ struct Entry {
   bool looks_for_counters = false;
   /// Its results cannot be foreseen, so a call that is not lowered is not recorded either.
   bool runs_at_once = false;
+  /// Its rule may have factors that slide. See Note [Halos].
+  bool slides = false;
   /// Its key in the table.
   std::string name;
 };
@@ -73,6 +75,8 @@ class Table {
   void expand(Names names, const Expansion& expansion);
   /// Has `more` run after the rules that these operators have.
   void extend(Names names, const Describe& more);
+  /// The same, where `more` adds factors that slide.
+  void slide(Names names, const Describe& more);
   Entry& operator[](const std::string& name) { return entries_[name]; }
 
   /// Names the entries, and has their lowerings counted.

@@ -11,7 +11,7 @@
 
 namespace wholebatch::rules {
 
-enum class Use : uint8_t { Cut, Lowered, Expanded };
+enum class Use : uint8_t { Cut, Lowered, Expanded, Slid };
 
 /// Counts by "namespace::name.overload".
 using Tally = std::map<std::pair<std::string, Use>, int64_t>;

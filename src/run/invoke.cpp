@@ -38,6 +38,11 @@ class Invoker {
                 "before the block.");
     if (call_.op && is_micro_batch(invocation)) {
       rules::note_use(*call_.op, rules::Use::Cut);
+      if (std::ranges::any_of(invocation.slices, [](const ir::Slice& slice) {
+            return slice.rule->slides(slice.cut);
+          })) {
+        rules::note_use(*call_.op, rules::Use::Slid);
+      }
     }
     if (call_.part_of && is_micro_batch(invocation)) {
       rules::note_use(*call_.part_of, rules::Use::Expanded);

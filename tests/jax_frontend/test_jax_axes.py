@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from jax import lax
@@ -134,5 +133,7 @@ def test_the_listops_gradient_of_one_row_fits_in_a_quarter(monkeypatch):
 
 def test_a_refusal_breaks_the_memory_down():
     x = jax.ShapeDtypeStruct((64, 1000), float)
-    with pytest.raises(wholebatch.BudgetError, match=r"(?s)In memory then.*sort at .*test_jax_axes"):
+    with pytest.raises(
+        wholebatch.BudgetError, match=r"(?s)In memory then.*sort at .*test_jax_axes"
+    ):
         wbj.plan(lambda x: jnp.sort(x.ravel()).reshape(x.shape) * 2, x, memory=1, in_axes=0)
