@@ -130,10 +130,10 @@ bool Launcher::shrink(Evaluation& evaluation) const {
 // repeated with a smaller plan. The sequence of plans is fixed, so the result is too.
 std::vector<at::Tensor> Launcher::launch(Evaluation& evaluation, const std::string& cause,
                                          bool rehearse) {
-  reporter_.note_whole_ops(evaluation.step);
   if (!evaluation.plan || !evaluation.plan->fits) {
     evaluation.plan = plan_for(evaluation, plan::Refusal::Explained);
   }
+  reporter_.note_whole_ops(evaluation);
   if (!evaluation.plan->fits) {
     throw reporter_.does_not_fit(evaluation);
   }

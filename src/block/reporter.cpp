@@ -25,10 +25,18 @@ void Reporter::note_whole_op(const record::Site& site) {
   add_whole_op(report_, site.name, site.where, options_.strict);
 }
 
-void Reporter::note_whole_ops(const passes::Extract& step) {
+void Reporter::note_whole_ops(const Evaluation& evaluation) {
+  const passes::Extract& step = evaluation.step;
+  // The plan may have found another axis, or one that slides.
+  std::vector<bool> is_cut(step.graph.node_count());
+  for (const plan::Op& op : evaluation.plan->program->ops) {
+    if (op.cut && op.kind == plan::Op::Kind::Compute) {
+      is_cut[op.sources[0]] = true;
+    }
+  }
   for (const ir::NodeId id : step.graph.nodes()) {
     const ir::NodeId old = step.old_nodes[id];
-    if (step.graph.node(id).kind == ir::Node::Kind::Call && trace_.choice(old).lacks_rule &&
+    if (step.graph.node(id).kind == ir::Node::Kind::Call && trace_.choice(old).lacks_rule && !is_cut[id] &&
         !trace_.was_evaluated(old)) {
       note_whole_op(trace_.site(old));
     }

@@ -23,7 +23,7 @@ class Reporter {
   void note_spill(int64_t bytes) { report_.spilled_bytes += bytes; }
   /// These two throw in a strict block.
   void note_whole_op(const record::Site& site);
-  void note_whole_ops(const passes::Extract& step);
+  void note_whole_ops(const Evaluation& evaluation);
   /// `read` names what needed values in mid-step, and is empty at exit. `spent` is from before the
   /// run.
   void note_evaluation(const Evaluation& evaluation, const std::string& read, int64_t spent);

@@ -108,8 +108,7 @@ class Parts {
   }
 
   Memory& memory_of(const at::Tensor& tensor) {
-    const auto found = std::ranges::find_if(
-        memories_, [&](const Memory& memory) { return memory.tensor.is_alias_of(tensor); });
+    const auto found = std::ranges::find(memories_, id_of(tensor.storage()), [](const Memory& memory) { return id_of(memory.tensor.storage()); });
     TORCH_INTERNAL_ASSERT(found != memories_.end());
     return *found;
   }

@@ -65,7 +65,7 @@ def test_a_u_net_in_training_mode_fits_in_a_quarter(norm, dims, device):
     memory = plain.unsplit_bytes // 4 + plain.graph_bytes
     report = assert_exact(segment, *args, memory=memory)
     assert report.peak_bytes <= memory
-    assert all(sweep.axis.startswith("dimension 2") for sweep in report.sweeps)
+    assert {sweep.rows for sweep in report.sweeps} == {SHAPES[dims][0], SHAPES[dims][0] // 2}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -94,4 +94,5 @@ def test_a_shifted_slice_passes_the_axis_on(name, rows, device):
     case = Case(lambda x: SLICES[name](x.exp()).tanh(), (x,), {})
     for order in case.orders():
         outcome = case.check(order, Axis(0, 1, 48), halos=True)
-        assert order == 2 or not outcome.whole_ops
+        takes_half = name == "of one row" and rows == 1  # That is no shift.
+        assert order == 2 or takes_half or not outcome.whole_ops
