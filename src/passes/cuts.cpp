@@ -39,7 +39,10 @@ void Cuts::follow_marks(bool slides, bool is_batch) {
   slides_ = slides;
   const Tracker tracker(*graph_, graph_->marks(), slides);
   for (const NodeId id : graph_->nodes()) {
-    nodes_[id] = {.cut = tracker.choice(id).cut, .lacks_rule = tracker.choice(id).lacks_rule};
+    // A node that would be better expanded, and was not, runs whole.
+    const Choice& choice = tracker.choice(id);
+    nodes_[id] = {.cut = choice.expands ? Cut{} : choice.cut,
+                  .lacks_rule = choice.lacks_rule || choice.expands};
   }
   propagate();
   for (State& node : nodes_) {
