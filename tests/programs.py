@@ -177,7 +177,7 @@ HALF_SUMS = [
     "p.mean()",
     "p.logsumexp({d})",
     "p.log_softmax({d})",
-    "p.softmax({d})",
+    "p.softmax({d}).square()",  # Its plain sum has no gradient but rounding.
     "p.norm(dim={d})",
     "p.mT @ p / 64",
     "p.cumsum({d})",

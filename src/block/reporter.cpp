@@ -36,8 +36,8 @@ void Reporter::note_whole_ops(const Evaluation& evaluation) {
   }
   for (const ir::NodeId id : step.graph.nodes()) {
     const ir::NodeId old = step.old_nodes[id];
-    if (step.graph.node(id).kind == ir::Node::Kind::Call && trace_.choice(old).lacks_rule && !is_cut[id] &&
-        !trace_.was_evaluated(old)) {
+    if (step.graph.node(id).kind == ir::Node::Kind::Call && trace_.choice(old).lacks_rule &&
+        !is_cut[id] && !trace_.was_evaluated(old)) {
       note_whole_op(trace_.site(old));
     }
   }

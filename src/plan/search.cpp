@@ -165,7 +165,7 @@ std::optional<Plan> Search::cheapest(int64_t bytes) {
     climb_down(batch(), limits, 0, best);
   }
   const double price = depth_ == 0 ? kPrice * plain_cost_ : 0;
-  if (!best || best->cost > second_tier_cost() + price) {
+  if (!best || (best->cost > second_tier_cost() + price && !trial().batch_slides)) {
     for (const auto& candidate : second_tier()) {
       climb_down(*candidate, limits, price, best);
     }

@@ -108,7 +108,9 @@ class Parts {
   }
 
   Memory& memory_of(const at::Tensor& tensor) {
-    const auto found = std::ranges::find(memories_, id_of(tensor.storage()), [](const Memory& memory) { return id_of(memory.tensor.storage()); });
+    const auto found =
+        std::ranges::find(memories_, id_of(tensor.storage()),
+                          [](const Memory& memory) { return id_of(memory.tensor.storage()); });
     TORCH_INTERNAL_ASSERT(found != memories_.end());
     return *found;
   }

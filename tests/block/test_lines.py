@@ -42,7 +42,7 @@ def test_code_that_runs_inside_a_backward_pass_has_its_own_lines():
         return x.sin()
 
     found = lines_of_whole_ops(lambda x: checkpoint(part, x, use_reentrant=False).sum().backward())
-    assert found == {lines.pop(): 3}
+    assert found == {lines.pop(): 2}  # Repeated, and backward. Nothing needs the first forward.
 
 
 @pytest.mark.parametrize(

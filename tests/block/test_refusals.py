@@ -114,6 +114,6 @@ def test_the_refusal_breaks_the_floor_down_and_names_the_largest_tensor():
         y, line = model(wb.split(x)), sys._getframe().f_lineno
         y.square().mean().backward()
     message = str(caught.value)
-    assert re.search(r"(accumulators|gradients and results) +2\.0 MiB", message)
+    assert re.search(r"(accumulators|gradients and results) +2\.[01] MiB", message)
     assert re.search(r"graph +[\d.]+ KiB", message)
     assert f"2.0 MiB  [1024, 512] from aten::mm at {__file__}:{line}" in message

@@ -36,7 +36,7 @@ def test_text_is_read_however_it_was_saved(tmp_path, data):
 
 
 def test_a_file_that_no_encoding_can_read_whole_is_taken_for_damaged_utf8(tmp_path):
-    (tmp_path / "text").write_bytes(b"\xff\n" + "“naïve”\n".encode())
+    (tmp_path / "text").write_bytes(b"stray \xff\n" + "“naïve”\n".encode())
     assert demo.read_lines(tmp_path / "text")[-1] == "“naïve”".encode()
 
 

@@ -60,7 +60,6 @@ std::vector<ir::NodeId> Step::nodes() const {
 std::vector<ir::Cut> Step::batch_cuts() const {
   passes::Cuts cuts(step_.graph);
   cuts.follow_marks(/*slides=*/false, /*is_batch=*/true);
-  cuts.gather_early(/*computing=*/false);
   std::vector<ir::Cut> found;
   for (ir::NodeId id = step_.leaf_count; id < step_.graph.node_count(); ++id) {
     found.push_back(cuts.cut(id));
