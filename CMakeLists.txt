@@ -52,7 +52,13 @@ foreach(name rules record run dist block scope watch)
   target_precompile_headers(wholebatch_${name} REUSE_FROM wholebatch_aten)
 endforeach()
 target_precompile_headers(wholebatch_kernels PRIVATE [["aten/pch.h"]])
-target_link_libraries(wholebatch_kernels PUBLIC torch::threads)
+target_link_libraries(wholebatch_kernels PUBLIC torch::threads ${CMAKE_DL_LIBS})
+# The source of the GPU's kernel goes into the library as text, for NVRTC.
+file(READ src/kernels/draw_element.h text)
+file(CONFIGURE OUTPUT generated/draw_element_text.h @ONLY
+     CONTENT "inline constexpr const char* kDrawElementText = R\"text(@text@)text\";\n")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/kernels/draw_element.h)
+target_include_directories(wholebatch_kernels PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_compile_options(wholebatch_kernels PRIVATE -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math
                        -ffp-contract=fast)
 

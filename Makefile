@@ -4,6 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 BUILD := build/dev
+OWN_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # A compiler that includes PyTorch's headers takes over a gigabyte.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
@@ -11,7 +12,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); ec
 SANITIZED_TESTS ?= tests/record/test_random_programs.py tests/kernels/test_kernels.py
 CXX_FILES := $(shell find include src python/csrc tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-cpp test-long test-install check-rules bench sanitize lint format clean
+.PHONY: build demo test test-cpp test-cuda gpu test-long test-install check-rules bench sanitize lint format clean
 .DEFAULT_GOAL := test
 
 build: .venv/built
@@ -20,8 +21,16 @@ build: .venv/built
 demo: build
 	$(BIN)/python -m wholebatch.demo $(if $(TEXT),"$(TEXT)")
 
-test: test-cpp .venv/test-tools
+test: test-cpp test-cuda
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+test-cuda: build .venv/test-tools
+	OMP_NUM_THREADS=1 $(BIN)/python tests/cuda_mock.py -m pytest -n auto --maxprocesses 4 --device cuda \
+		tests/cuda tests/block tests/plan tests/record tests/rules tests/run
+
+# Takes $(PYTHON) as it is, with its own PyTorch, and not .venv.
+gpu:
+	PATH="$(OWN_PATH)" $(PYTHON) tools/gpu_check.py $(GPU_FLAGS)
 
 # The LibTorch tests and the example are a project of their own, which finds an installed package.
 test-cpp: build

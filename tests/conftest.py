@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import cuda_mock
+from wholebatch._outcomes import full_precision
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device to compute on, such as cuda")
@@ -21,13 +24,25 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def device(request):
-    """The device that `--device` names."""
+    """The device that `--device` names. Each test has it as the default device, without TF32."""
     device = torch.device(request.config.getoption("--device"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no CUDA device")
-    return device
+    if request.node.get_closest_marker("cuda") and device.type != "cuda":
+        pytest.skip("it needs --device cuda")
+    if request.node.get_closest_marker("counts") and not cuda_mock.is_active:
+        pytest.skip("only the CUDA mock counts launches and waits")
+    if request.node.get_closest_marker("values") and cuda_mock.is_active:
+        pytest.skip("the CUDA mock computes no values")
+    if device.type == "cpu":
+        yield device
+        return
+    if request.node.get_closest_marker("cpu"):
+        pytest.skip("it is about the CPU")
+    torch.set_default_device(device)
+    with full_precision():
+        yield device
+    torch.set_default_device(None)
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+import cuda_mock
 import wholebatch as wb
 from wholebatch import _C
 
@@ -38,11 +39,17 @@ def snapshot(**trees):
 
 
 def assert_same(actual, expected, tolerance=None):
-    """Compares two snapshots. A tolerance of 0 asks for the same numbers."""
+    """Compares two snapshots. A tolerance of 0 asks for the same numbers.
+
+    Under the CUDA mock there are no numbers, and it compares shapes, dtypes and devices.
+    """
     assert actual.keys() == expected.keys()
     for path, wanted in expected.items():
         found = actual[path]
         assert (found is None) == (wanted is None), f"{path} is None on one side only"
+        if cuda_mock.is_active:
+            assert _form_of(found) == _form_of(wanted), path
+            continue
         if isinstance(wanted, float):
             found, wanted = (
                 torch.tensor(x, dtype=torch.get_default_dtype()) for x in (found, wanted)
@@ -51,6 +58,11 @@ def assert_same(actual, expected, tolerance=None):
             _assert_close(found, wanted, tolerance, path)
         else:
             assert found == wanted, path
+
+
+def _form_of(leaf):
+    is_tensor = isinstance(leaf, torch.Tensor)
+    return (leaf.shape, leaf.dtype, leaf.device, leaf.layout) if is_tensor else type(leaf)
 
 
 def _assert_close(found, wanted, tolerance, path):

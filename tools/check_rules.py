@@ -14,11 +14,14 @@ Importing the OpInfos changes PyTorch's global state, so this runs in a process 
 import argparse
 import collections
 import contextlib
+import importlib.util
 import itertools
 import json
 import random
 import sys
+import unittest
 import warnings
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,6 +34,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from wholebatch import _C, _trees
 from wholebatch._check import Axis, Case, Outcome
+from wholebatch._outcomes import full_precision
 
 #: Their results are uninitialised memory.
 UNINITIALISED = ("empty", "new_empty", "resize")
@@ -235,13 +239,14 @@ def layouts_of(name: str, case: Case, rng: random.Random) -> Iterator[Case]:
 
 def cases_of(info, preferred: torch.dtype, rng: random.Random) -> Iterator[Case]:
     """The samples in random order, but those with more dimensions to split first."""
-    dtypes = info.supported_dtypes("cpu")
+    device = torch.get_default_device().type
+    dtypes = info.supported_dtypes(device)
     dtype = next((d for d in (preferred, torch.complex128, torch.long) if d in dtypes), None)
     if dtype is None or info.name.startswith(SKIPPED) or info.full_name in ILL_CONDITIONED:
         return
     torch.default_generator.manual_seed(rng.getrandbits(32))
     wants_grad = info.supports_autograd and dtype != torch.long
-    samples = info.sample_inputs_func(info, "cpu", dtype, wants_grad)
+    samples = info.sample_inputs_func(info, device, dtype, wants_grad)
     cases = [
         Case(info.op, (sample.input, *sample.args), sample.kwargs)
         for sample in itertools.islice(samples, 200)
@@ -256,11 +261,14 @@ def is_small(case: Case) -> bool:
     return sum(tensor.numel() for tensor in case.tensors()) < 20_000
 
 
-def survey(effort: Effort, seed: int, dtype: torch.dtype, names: list[str]) -> dict:
+def survey(effort: Effort, seed: int, dtype: torch.dtype, names: list[str], shard: range) -> dict:
+    if importlib.util.find_spec("expecttest") is None:  # The OpInfos import it for its base class.
+        sys.modules["expecttest"] = unittest
     from torch.testing._internal.common_methods_invocations import op_db
 
     def is_wanted(name: str) -> bool:
-        return not names or any(wanted in name for wanted in names)
+        is_named = not names or any(wanted in name for wanted in names)
+        return is_named and zlib.crc32(name.encode()) in shard
 
     checker = Checker(effort, seed, dtype)
     for info in op_db:
@@ -274,7 +282,7 @@ def survey(effort: Effort, seed: int, dtype: torch.dtype, names: list[str]) -> d
         if is_wanted(name):
             checker.check_space(name, case, axis)
     reachable = operators_by_entry()
-    entries = set() if names else _C.table_entries()
+    entries = set() if names or shard.step > 1 else _C.table_entries()
     return {
         "checks": checker.checks,
         "failures": checker.failures,
@@ -311,6 +319,8 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float64", help="of the OpInfo samples")
     parser.add_argument("--libtorch", action="store_true", help="without Python's meta kernels")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--shard", default="0/1", help="I/N takes part I of N parts of the samples")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.libtorch:
@@ -318,7 +328,12 @@ def main() -> int:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     effort = QUICK if options.quick else FULL
-    summary = survey(effort, options.seed, getattr(torch, options.dtype), options.names)
+    if options.device != "cpu":
+        torch.set_default_device(options.device)
+    part, parts = map(int, options.shard.split("/"))
+    shard = range(part, 1 << 32, parts)
+    with full_precision():
+        summary = survey(effort, options.seed, getattr(torch, options.dtype), options.names, shard)
     if options.json:
         print(json.dumps(summary))
     else:

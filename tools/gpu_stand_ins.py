@@ -110,10 +110,85 @@ def cudnn_backward(grad, query, key, value, out, lse, seed, offset, bias, *rest,
     return _attention_backward(grad, query, key, value, bias, out, lse, diagonal, scale)[:3]
 
 
+def _views(buffer, weights):
+    parts = buffer.split([weight.numel() for weight in weights])
+    return [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+
+
+def rnn_flatten(weights, *_):
+    return torch.cat([weight.flatten() for weight in weights])
+
+
+def _rnn(x, weights, stride, hx, cx, mode, _, projected, layers, batch_first, p, train, both):
+    assert p == 0 and hx.is_contiguous()
+    run = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)[mode]
+    has_biases = stride - (projected > 0) == 4
+    state = hx if cx is None else (hx, cx)
+    return run(x, state, weights, has_biases, layers, 0.0, train, both, batch_first)
+
+
+def _reserve_of(x):
+    return x.flatten().clone().view(torch.uint8)
+
+
+def rnn(x, weights, stride, buffer, hx, cx, *options):
+    """It reads the weights from the buffer. Its reserve suits only this very input."""
+    results = _rnn(x, _views(buffer, weights), stride, hx, cx, *options[:8])
+    output, hy, cy = (*results, x.new_empty(0))[:3]
+    return output.contiguous(), hy, cy, _reserve_of(x), buffer
+
+
+def rnn_backward(x, weights, stride, buffer, hx, cx, _, *rest):
+    grads, options, (reserve, wanted) = rest[:3], rest[3:11], rest[-2:]
+    assert torch.equal(reserve, _reserve_of(x))
+    reserve.zero_()  # cuDNN overwrites it.
+    autograd = torch._C.DispatchKey.AutogradFunctionality
+    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+        given = (x, hx, *([] if cx is None else [cx]), *_views(buffer, weights))
+        leaves = [tensor.clone().requires_grad_() for tensor in given]
+        states = len(leaves) - len(weights)
+        x, hx, cx = (*leaves[:states], None)[:3]
+        results = _rnn(x, leaves[states:], stride, hx, cx, *options)
+        used = [(y, grad) for y, grad in zip(results, grads, strict=False) if grad is not None]
+        outputs, grads = zip(*used, strict=True)
+        found = torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)
+    return *(*found[:states], None)[:3], list(found[states:]) if wanted[3] else []
+
+
+def _per_channel(x, *vectors):
+    assert x.is_contiguous() or x.movedim(1, -1).is_contiguous()
+    return (v if v is None else v.view(-1, *[1] * (x.dim() - 2)) for v in vectors)
+
+
+def batch_norm_elemt(x, weight, bias, mean, invstd, eps):
+    weight, bias, mean, invstd = _per_channel(x, weight, bias, mean, invstd)
+    y = (x - mean) * (invstd if weight is None else invstd * weight)
+    return y if bias is None else y + bias
+
+
+def batch_norm_backward_reduce(grad, x, mean, invstd, weight, *wanted):
+    assert wanted == (True, False, False)
+    dims, (mean,) = [0, *range(2, x.dim())], _per_channel(x, mean)
+    return grad.sum(dims), (grad * (x - mean)).sum(dims), None, None
+
+
+def batch_norm_backward_elemt(grad, x, mean, invstd, weight, sums, products, counts):
+    vectors = mean, invstd, weight, sums / counts.sum(), products / counts.sum()
+    mean, invstd, weight, shift, slope = _per_channel(x, *vectors)
+    centred = grad - shift - (x - mean) * invstd**2 * slope
+    return centred * (invstd if weight is None else invstd * weight)
+
+
 def install() -> torch.library.Library:
     """The kernels last as long as the library that this returns."""
     library = torch.library.Library("aten", "IMPL")
     kernels = {
+        "_cudnn_rnn": rnn,
+        "_cudnn_rnn_backward": rnn_backward,
+        "_cudnn_rnn_flatten_weight": rnn_flatten,
+        "batch_norm_elemt": batch_norm_elemt,
+        "batch_norm_backward_reduce": batch_norm_backward_reduce,
+        "batch_norm_backward_elemt": batch_norm_backward_elemt,
         "_thnn_fused_lstm_cell": lstm_cell,
         "_thnn_fused_lstm_cell_backward_impl": lstm_cell_backward,
         "_thnn_fused_gru_cell": gru_cell,

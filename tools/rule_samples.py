@@ -214,7 +214,7 @@ def layers() -> Samples:
             yield "interpolate", case(F.interpolate, x, 4, mode=mode)
     for mode in ("bilinear", "bicubic", "lanczos")[: 2 + hasattr(aten, "_upsample_lanczos2d_aa")]:
         yield "interpolate", case(F.interpolate, real(3, 2, 4, 4), 3, mode=mode, antialias=True)
-    if torch.backends.mkldnn.is_available():
+    if torch.backends.mkldnn.is_available() and torch.get_default_device().type == "cpu":
         weights = [real(*shape, dtype=torch.float32) for shape in ((8, 3), (8, 2), (8,), (8,))]
         state = [real(1, 5, 2, dtype=torch.float32) for _ in "hc"]
         x = real(4, 5, 3, dtype=torch.float32)
@@ -387,7 +387,9 @@ def cases() -> Samples:
     for family in (factories, shifts, indexing, blocks, losses, layers, draws, assertions):
         yield from family()
     library = gpu_stand_ins.install()
-    for family in (gpu_layers, attention, gpu_recurrent):
+    # On a GPU, attention takes no float64 and cuDNN wants contiguous operands. See tests/cuda.
+    is_cpu = torch.get_default_device().type == "cpu"
+    for family in (gpu_layers, attention, gpu_recurrent) if is_cpu else ():
         for name, sample in family():
             sample.highest_order = 1  # These kernels have no second derivative.
             yield name, sample

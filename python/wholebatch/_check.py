@@ -64,8 +64,8 @@ def _derivatives(
     if not live or not leaves:
         return []
     weights = [
-        torch.randn(output.shape, dtype=output.dtype, generator=generator).to(output.device)
-        for output in live
+        torch.randn(y.shape, dtype=y.dtype, device="cpu", generator=generator).to(y.device)
+        for y in live
     ]
     if again:  # So that the second derivative is also taken with respect to these.
         leaves.extend(weight.requires_grad_() for weight in weights)

@@ -351,6 +351,19 @@ def _reading_sizes(engine: _C.Engine, func: Function, /, *args: Any, **kwargs: A
 _FIRST_OPERANDS = ("self", "input", "data")
 
 
+def _recurrent(engine: _C.Engine, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN compares the addresses of weights that share a storage. A copy shares none."""
+
+    def apart(arg: Any) -> Any:
+        is_weights = isinstance(arg, list | tuple) and arg and isinstance(arg[0], Tensor)
+        if is_weights and arg[0].is_cuda and arg[0].dim() == 2 and not _has_data(arg[0]):
+            return [arg[0].clone(), *arg[1:]]
+        return arg
+
+    named = {key: apart(arg) for key, arg in kwargs.items()}
+    return _reading_sizes(engine, func, *map(apart, args), **named)
+
+
 def _values_of(engine: _C.Engine, func: Function, tree: Any) -> Any:
     """The tree with real tensors in place of pending ones, for reading only."""
     if not any(map(engine.is_pending, tensors(tree))):
@@ -459,7 +472,7 @@ _HANDLERS: dict[Function, Function] = {
     ),
     **dict.fromkeys(_spellings("const_data_ptr"), _exposed),
     **dict.fromkeys(_spellings("tensor_split", "_pad_packed_sequence"), _reading_sizes),
-    **dict.fromkeys(_spellings("lstm", "gru", "rnn_tanh", "rnn_relu"), _reading_sizes),
+    **dict.fromkeys(_spellings("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent),
     **dict.fromkeys(
         _spellings("tensor", "as_tensor", "asarray", "new_tensor", "new"), _constructing
     ),

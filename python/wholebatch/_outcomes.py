@@ -1,8 +1,10 @@
 """Compares the outcomes of two runs of a step, and tells a fault from rounding."""
 
+import contextlib
 import math
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -163,3 +165,23 @@ def judge(
     # A value that is nothing but rounding noise has no fault to hide.
     if doubts := [path for path in gaps if _MARGIN * moved[path] < _norm(expected[path])]:
         warnings.warn(_mismatch(doubts, actual, expected) + _DOUBT_ADVICE, stacklevel=3)
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Has float32 products made in float32, and not in TF32 or bfloat16."""
+    backends: Any = torch.backends
+    settings = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    with contextlib.ExitStack() as stack:
+        for setting in settings:
+            stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+        # The older switches must agree with those. Reading one raises if it does not.
+        with contextlib.suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with contextlib.suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        yield

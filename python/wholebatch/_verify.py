@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import _trees, _wrappers
 from ._limits import Memory
-from ._outcomes import NUDGE, Outcome, beyond, judge, tolerance_of, unexplained
+from ._outcomes import NUDGE, Outcome, beyond, full_precision, judge, tolerance_of, unexplained
 from ._report import Report
 from ._start import Start
 from ._wrap import plan, wrap
@@ -136,6 +136,7 @@ def verify(
     Both runs start from the present state, which is put back afterwards: parameters, gradients,
     buffers, arguments, the state of optimizers that step, and the global random generators. Other
     Python state is not, and `fn` is called up to five times. The batch must fit without a budget.
+    TF32 is off meanwhile, since its rounding would hide a small fault.
 
     Args:
         fn: The full-batch step.
@@ -163,7 +164,7 @@ def verify(
     start, precision = Start(model, args), _Precision()
 
     def run_plain(*, nudge: float = 0, wide_sums: bool = False) -> Outcome:
-        with start.trial(), _wrappers.uncompiled():
+        with start.trial(), full_precision(), _wrappers.uncompiled():
             if nudge:
                 _nudge(model, nudge)
             with _WideSums() if wide_sums else contextlib.nullcontext():
@@ -175,7 +176,7 @@ def verify(
         with start.trial():
             sweeps = plan(fn, *args, in_dims=in_dims, **options).sweeps
         options["micro_batch"] = min((sweep.rows for sweep in sweeps), default=0) // 3 + 1
-    with start.trial():
+    with start.trial(), full_precision():
         step = wrap(precision.watching(fn), memory, in_dims=in_dims, **options)
         actual = _outcome(step(*args), model, args, start)
 

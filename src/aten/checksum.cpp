@@ -1,5 +1,7 @@
 #include "aten/checksum.h"
 
+#include <ATen/ops/cat.h>
+
 #include <array>
 #include <cstring>
 #include <numeric>
@@ -15,8 +17,8 @@ uint64_t host_checksum(const at::Tensor& dense) {
       std::string_view(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()));
 }
 
-/// Only the sums of the rows and columns of a table of the tensor's words come to the host.
-uint64_t device_checksum(const at::Tensor& dense) {
+/// The sums of the rows and columns of a table of the tensor's words, and the bytes left over.
+void add_summary(const at::Tensor& dense, std::vector<at::Tensor>& parts) {
   constexpr int64_t kColumns = 1024;
   constexpr int64_t kRowBytes = kColumns * sizeof(int32_t);
   const ir::Span span = geometry_of(dense).span();
@@ -26,12 +28,11 @@ uint64_t device_checksum(const at::Tensor& dense) {
     bytes = bytes.clone();
   }
   const int64_t tabled = span.size() / kRowBytes * kRowBytes;
-  uint64_t sum = host_checksum(bytes.slice(0, tabled).cpu());
+  parts.push_back(bytes.slice(0, tabled));
   for (int64_t dim = 0; dim < 2 && tabled > 0; ++dim) {
     const at::Tensor table = bytes.slice(0, 0, tabled).view(at::kInt).view({-1, kColumns});
-    sum = mixed(sum, host_checksum(table.sum(dim, /*keepdim=*/false, at::kInt).cpu()));
+    parts.push_back(table.sum(dim, /*keepdim=*/false, at::kInt).view(at::kByte));
   }
-  return sum;
 }
 
 }  // namespace
@@ -55,14 +56,37 @@ uint64_t checksum(std::string_view bytes) {
   return std::accumulate(lanes.begin(), lanes.end(), uint64_t{0}, mixed);
 }
 
-uint64_t checksum(const at::Tensor& tensor) {
-  if (tensor.numel() == 0 || tensor.is_meta()) {
-    return 0;
-  }
+std::vector<uint64_t> checksums(at::TensorList tensors) {
   const KernelScope scope;
-  at::Tensor dense = unexpanded(tensor);
-  dense = dense.is_non_overlapping_and_dense() ? dense : dense.contiguous();
-  return dense.is_cpu() ? host_checksum(dense) : device_checksum(dense);
+  std::vector<uint64_t> sums(tensors.size());
+  std::vector<at::Tensor> parts;
+  std::vector<size_t> owners;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const at::Tensor& tensor = tensors[index];
+    if (!tensor.defined() || tensor.numel() == 0 || tensor.is_meta()) {
+      continue;
+    }
+    at::Tensor dense = unexpanded(tensor);
+    dense = dense.is_non_overlapping_and_dense() ? dense : dense.contiguous();
+    if (dense.is_cpu()) {
+      sums[index] = host_checksum(dense);
+    } else {
+      add_summary(dense, parts);
+      owners.resize(parts.size(), index);
+    }
+  }
+  if (!parts.empty()) {
+    std::vector<at::Tensor> moved;
+    std::ranges::transform(parts, std::back_inserter(moved),
+                           [&](const at::Tensor& part) { return part.to(parts[0].device()); });
+    const at::Tensor all = at::cat(moved).cpu();
+    int64_t start = 0;
+    for (size_t part = 0; part < parts.size(); start += parts[part++].numel()) {
+      uint64_t& sum = sums[owners[part]];
+      sum = mixed(sum, host_checksum(all.narrow(0, start, parts[part].numel())));
+    }
+  }
+  return sums;
 }
 
 at::Tensor unexpanded(const at::Tensor& tensor) {

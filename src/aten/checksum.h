@@ -18,8 +18,9 @@ inline uint64_t mixed(uint64_t sum, uint64_t word) {
 
 uint64_t checksum(std::string_view bytes);
 
-/// Of a dense array's elements, in the order of its memory. Gaps between them do not count.
-uint64_t checksum(const at::Tensor& tensor);
+/// Of each dense array's elements, in the order of its memory. Gaps between them do not count. An
+/// undefined tensor has zero. The host waits for an accelerator once, for them all.
+std::vector<uint64_t> checksums(at::TensorList tensors);
 
 /// A view with each of an expanded tensor's elements once.
 at::Tensor unexpanded(const at::Tensor& tensor);

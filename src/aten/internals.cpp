@@ -1,5 +1,6 @@
 #include "aten/internals.h"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -101,5 +102,7 @@ bool are_modes_bypassed() {
 at::Device current_device(at::DeviceType type) {
   return c10::impl::VirtualGuardImpl(type).getDevice();
 }
+
+int64_t cuda_release() { return at::detail::getCUDAHooks().versionCUDART() / 1000; }
 
 }  // namespace wholebatch

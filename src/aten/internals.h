@@ -49,5 +49,7 @@ bool are_modes_bypassed();
 
 /// The device of this type that the thread has selected.
 at::Device current_device(at::DeviceType type);
+/// The major release of the CUDA that PyTorch was built with.
+int64_t cuda_release();
 
 }  // namespace wholebatch

@@ -86,6 +86,8 @@ struct Slicing {
   std::vector<StartArgument> start_arguments;
   /// An argument that is told which elements of the full result a micro-batch holds.
   int32_t window_argument = -1;
+  /// If set, the window counts in a contiguous tensor of this operand's shape instead.
+  int32_t window_operand = -1;
   /// An operand that is added to the result, and so must enter only one partial sum.
   int32_t addend = -1;
   /// Index operands that count 0, 1, 2, ...: each micro-batch counts from zero again.
@@ -143,6 +145,10 @@ struct Implementation {
 
   /// It reads operands through their strides. Others get each dense operand as a dense micro-batch.
   bool takes_any_strides = false;
+  /// Under `cudnn.benchmark`, its first call at each shape tries algorithms, whatever they take.
+  bool is_tuned = false;
+  /// An operand that the kernel overwrites without saying so. It gets a copy if that is shared.
+  int32_t spoiled_operand = -1;
   HeapUse heap;
 };
 

@@ -1,5 +1,6 @@
 #include "aten/storage.h"
 
+#include <ATen/Context.h>
 #include <ATen/MapAllocator.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
@@ -87,6 +88,11 @@ c10::Storage borrow_data(const c10::Storage& storage) {
 
 bool is_lent(const c10::Storage& storage) {
   return !storage.resizable() && at::MapAllocator::fromDataPtr(storage.data_ptr()) == nullptr;
+}
+
+bool is_pinned(const c10::Storage& storage) {
+  const void* address = storage.device().is_cpu() ? address_of(id_of(storage)) : nullptr;
+  return address != nullptr && at::globalContext().isPinnedPtr(address);
 }
 
 void set_storage(const at::Tensor& tensor, c10::Storage storage) {

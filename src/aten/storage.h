@@ -60,6 +60,9 @@ c10::Storage borrow_data(const c10::Storage& storage);
 /// processes does not.
 bool is_lent(const c10::Storage& storage);
 
+/// Whether it is host memory that an accelerator copies from while the host goes on.
+bool is_pinned(const c10::Storage& storage);
+
 /// Points a tensor at another storage, with no operator and no look at the data.
 void set_storage(const at::Tensor& tensor, c10::Storage storage);
 

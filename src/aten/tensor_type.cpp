@@ -39,7 +39,10 @@ TensorType bytes_type(ir::Span span, at::Device device) {
 
 int device_code(at::Device device) {
   constexpr int kIndices = 256;
-  return device.is_cpu() ? 0 : static_cast<int>(device.type()) * kIndices + device.index();
+  if (device.is_cpu() || device.is_meta()) {
+    return device.is_cpu() ? 0 : 1;
+  }
+  return static_cast<int>(device.type()) * kIndices + device.index();
 }
 
 bool is_strided(const at::Tensor& tensor) {

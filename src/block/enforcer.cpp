@@ -1,5 +1,7 @@
 #include "block/enforcer.h"
 
+#include <ATen/Context.h>
+
 namespace wholebatch {
 namespace {
 
@@ -14,6 +16,7 @@ void Enforcer::run(const std::string& what, c10::function_ref<void()> body) {
     charge_graph();
     const run::Enforcement enforcement(account_.memory());
     body();
+    check_accelerator(what);
   } catch (const BudgetError& error) {
     refuse(error);
   } catch (const std::exception&) {
@@ -36,6 +39,16 @@ bool Enforcer::try_at_once(const std::string& what, c10::function_ref<void()> bo
     account_.overdraw(account_.needed_by(overrun), describe_at_once(what));
     return false;
   }
+}
+
+void Enforcer::check_accelerator(const std::string& what) {
+  if (account_.device().is_cpu()) {
+    return;
+  }
+  if (at::globalContext().benchmarkCuDNN()) {
+    account_.memory().excuse_workspace();  // It may have tried algorithms.
+  }
+  try_at_once(what, [&] { account_.memory().check(); });
 }
 
 std::string Enforcer::describe_at_once(const std::string& what) const {

@@ -40,6 +40,8 @@ class Enforcer {
 
  private:
   void charge_graph();
+  /// An accelerator's allocator refuses nothing, so what ran at once is checked afterwards.
+  void check_accelerator(const std::string& what);
   std::string describe_at_once(const std::string& what) const;
   [[noreturn]] void refuse(const BudgetError& error);
 

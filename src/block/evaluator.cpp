@@ -158,6 +158,7 @@ Evaluation Evaluator::prepare(Values roots, std::span<const ir::NodeId> effects)
   while (selections_.forget_stale(step)) {
     step = trace_.extract(roots, effects);
   }
+  launcher_.claim_workspace(step.graph);
   plan::Limits limits = launcher_.limits_for(roots, effects);
   auto required = selections_.required_by(step);
   const bool repeats_read = required.has_value();

@@ -10,31 +10,36 @@ namespace {
 /// Cached plans that took more memory than predicted, so that later steps need not find out again.
 class Overruns {
  public:
+  /// What a plan was found to need. Nothing if the device itself ran out.
+  using Needed = std::optional<int64_t>;
+
   static Overruns& get() {
     static Overruns overruns;
     return overruns;
   }
 
-  void add(const std::shared_ptr<const plan::Plan>& plan, int64_t limit, int64_t needed) {
+  void add(const std::shared_ptr<const plan::Plan>& plan, int64_t limit, Needed needed) {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(entries_, [](const Entry& entry) { return entry.plan.expired(); });
+    std::erase_if(entries_, [&](const Entry& entry) {
+      return entry.plan.expired() || (entry.plan.lock() == plan && entry.limit <= limit);
+    });
     entries_.push_back({plan, limit, needed});
   }
 
-  /// What the plan was found to need, if that was under at least this limit.
-  std::optional<int64_t> find(const std::shared_ptr<const plan::Plan>& plan, int64_t limit) {
+  /// Nothing unless the plan has failed under at least this limit.
+  std::optional<Needed> find(const std::shared_ptr<const plan::Plan>& plan, int64_t limit) {
     const std::scoped_lock lock(mutex_);
     const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
       return entry.plan.lock() == plan && limit <= entry.limit;
     });
-    return found == entries_.end() ? std::nullopt : std::optional(found->needed);
+    return found == entries_.end() ? std::nullopt : std::optional<Needed>(found->needed);
   }
 
  private:
   struct Entry {
     std::weak_ptr<const plan::Plan> plan;
     int64_t limit;
-    int64_t needed;
+    Needed needed;
   };
 
   std::mutex mutex_;
@@ -42,6 +47,14 @@ class Overruns {
 };
 
 }  // namespace
+
+void Launcher::claim_workspace(const ir::Graph& step) const {
+  if (!account_.device().is_cpu() && std::ranges::any_of(step.nodes(), [&](ir::NodeId id) {
+        return step.node(id).kind == ir::Node::Kind::Call && step.node(id).signature->flops > 0;
+      })) {
+    run::claim_library_workspace(account_.device());
+  }
+}
 
 plan::Limits Launcher::limits_for(const Values& roots, std::span<const ir::NodeId> effects) const {
   if (options_.spill == run::kSpillToHost && account_.device().is_cpu()) {
@@ -148,7 +161,12 @@ std::vector<at::Tensor> Launcher::launch(Evaluation& evaluation, const std::stri
   const int64_t spent = account_.spent();
   const int64_t room = account_.budget() - spent;
   while (true) {
-    std::optional<int64_t> needed = Overruns::get().find(evaluation.plan, room);
+    const auto failure = Overruns::get().find(evaluation.plan, room);
+    if (failure && shrink(evaluation)) {
+      continue;
+    }
+    // The smallest plan is tried again on a device that ran out, which may have room by now.
+    std::optional<int64_t> needed = failure.value_or(std::nullopt);
     std::exception_ptr out_of_memory;
     const run::OverrunWatch watch;
     try {
@@ -162,6 +180,7 @@ std::vector<at::Tensor> Launcher::launch(Evaluation& evaluation, const std::stri
       Overruns::get().add(evaluation.plan, room, *needed);
     } catch (const c10::OutOfMemoryError&) {
       out_of_memory = std::current_exception();
+      Overruns::get().add(evaluation.plan, room, std::nullopt);
     } catch (const std::exception&) {
       if (!watch.needed()) {
         throw;
@@ -169,7 +188,7 @@ std::vector<at::Tensor> Launcher::launch(Evaluation& evaluation, const std::stri
       needed = room;
       Overruns::get().add(evaluation.plan, room, room);
     }
-    if (shrink(evaluation)) {
+    if (!failure && shrink(evaluation)) {
       continue;
     }
     if (!needed) {

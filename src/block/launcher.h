@@ -22,6 +22,8 @@ class Launcher {
   /// With peers, what owes anything to the batch is computed together with them.
   void set_peers(dist::Peers* peers) { peers_ = peers; }
 
+  /// Call before `limits_for`, so that what libraries keep for this step counts as spent.
+  void claim_workspace(const ir::Graph& step) const;
   plan::Limits limits_for(const Values& roots, std::span<const ir::NodeId> effects) const;
   /// Gives it a plan. Returns whether that fits, on every process that takes part.
   bool try_to_fit(Evaluation& evaluation);

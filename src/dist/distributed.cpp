@@ -239,9 +239,11 @@ void average_gradients(Meetings& meetings, const std::vector<at::Tensor>& parame
 }
 
 void average_buffers(Meetings& meetings, const std::vector<at::Tensor>& buffers) {
+  std::vector<at::Tensor> dense = buffers;
+  std::ranges::replace_if(dense, std::not_fn(is_strided), at::Tensor());
   Writer sums;
-  for (const at::Tensor& buffer : buffers) {
-    sums.number(is_strided(buffer) ? static_cast<int64_t>(checksum(buffer)) : 0);
+  for (const uint64_t sum : checksums(dense)) {
+    sums.number(static_cast<int64_t>(sum));
   }
   std::vector<Reader> all = meet_over(meetings, Topic::Buffers, buffers, sums);
   std::vector<Item> averaged;

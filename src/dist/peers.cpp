@@ -128,19 +128,21 @@ bool Peers::shares_any(const Values& roots, std::span<const ir::NodeId> effects)
 void Peers::compare(const passes::Extract& step, const plan::Plan& plan,
                     const run::Bindings& bindings) {
   const auto leaves = std::span(step.old_values).first(step.leaf_count);
-  std::vector<uint64_t> hashes{hash_of(plan, spread_)};
   // Each use of a parameter is a leaf of its own. Their kernels tell their types apart.
-  std::map<std::pair<const void*, uint64_t>, uint64_t> known;
+  std::map<std::pair<const void*, uint64_t>, size_t> known;
+  std::vector<at::Tensor> distinct(1);
+  std::vector<size_t> places(leaves.size());
   for (size_t i = 0; i < leaves.size(); ++i) {
     const ir::Signature& producer = trace_.graph().producer(leaves[i]);
-    if (producer.kind != Kernel::Kind::Input || own_rows_.contains(leaves[i])) {
-      hashes.push_back(0);
-      continue;
+    if (producer.kind == Kernel::Kind::Input && !own_rows_.contains(leaves[i])) {
+      const at::Tensor& data = bindings.leaves[i].tensor;
+      places[i] = known.try_emplace({data.const_data_ptr(), producer.id}, distinct.size()).first->second;
+      distinct.resize(known.size() + 1, data);
     }
-    const at::Tensor& data = bindings.leaves[i].tensor;
-    const auto [entry, is_new] = known.try_emplace({data.const_data_ptr(), producer.id});
-    hashes.push_back(is_new ? entry->second = checksum(data) : entry->second);
   }
+  const std::vector<uint64_t> sums = checksums(distinct);
+  std::vector<uint64_t> hashes{hash_of(plan, spread_)};
+  std::ranges::for_each(places, [&](size_t place) { hashes.push_back(sums[place]); });
   const auto describe = [&](size_t index) {
     return index == 0 ? std::string()
                       : to_string(trace_.type(leaves[index - 1])) +
@@ -209,10 +211,8 @@ void Peers::share_draw(std::span<const at::Tensor> results) {
 }
 
 void Peers::note_private_gradients(const std::vector<at::Tensor>& gradients) {
-  for (const at::Tensor& gradient : gradients) {
-    gradient_sums_.push_back(checksum(gradient));
-    gradient_types_.push_back(type_of(gradient));
-  }
+  std::ranges::copy(checksums(gradients), std::back_inserter(gradient_sums_));
+  std::ranges::transform(gradients, std::back_inserter(gradient_types_), type_of);
 }
 
 void Peers::conclude() {

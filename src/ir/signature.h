@@ -12,6 +12,9 @@ namespace wholebatch::ir {
 
 class Graph;
 
+/// A device is known by a code: 0 for the CPU, 1 for one without memory, and above for the others.
+inline bool is_accelerator(int device) { return device > 1; }
+
 // Note [Expansions]
 // A softmax has no factor along its own dimension, but a log-sum-exp and a subtraction do. So a
 // signature may carry a small graph that computes the same from other operators. A pass puts that
@@ -77,6 +80,8 @@ struct Signature : std::enable_shared_from_this<Signature> {
   bool linear = false;
   /// It can add a partial sum to an accumulator without making the partial sum first.
   bool accumulates = false;
+  /// It copies its last operand from the host to an accelerator.
+  bool uploads = false;
   /// Its leaves are the operands, in order, and its roots the results. It shows no leaf through a
   /// view. See Note [Expansions].
   std::shared_ptr<const Graph> expansion;

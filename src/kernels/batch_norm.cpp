@@ -3,11 +3,16 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/batch_norm_backward_elemt.h>
+#include <ATen/ops/batch_norm_backward_reduce.h>
+#include <ATen/ops/batch_norm_elemt.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
+#include "aten/internals.h"
 #include "kernels/channels.h"
 #include "kernels/ops.h"
 
@@ -38,6 +43,16 @@ Tensor like(const Tensor& input) {
 bool loops_suit(const Tensor& input, const Tensor& mean) {
   return Planes::suit(input) && mean.scalar_type() == input.scalar_type() && mean.is_cpu() &&
          mean.numel() == input.size(1);
+}
+
+/// As ATen's halves take a tensor like `input`, and a vector.
+Tensor formatted(const Tensor& tensor, const Tensor& input) {
+  return tensor.contiguous(input.suggest_memory_format());
+}
+
+OptionalTensor like_mean(const OptionalTensor& vector, const Tensor& mean) {
+  return present(vector) ? std::optional(vector->to(mean.scalar_type()).contiguous())
+                         : std::nullopt;
 }
 
 /// The vector as the loops read it.
@@ -101,6 +116,10 @@ Tensor apply_kernel(const Tensor& input, const Tensor& mean, const Tensor& invst
   if (input.is_meta()) {
     return like(input);
   }
+  if (has_aten_halves(input.device())) {
+    return at::batch_norm_elemt(formatted(input, input), like_mean(weight, mean),
+                                like_mean(bias, mean), mean.contiguous(), invstd.contiguous(), 0);
+  }
   const Tensor scale = present(weight) ? invstd * weight.value() : invstd;
   const Tensor shift = present(bias) ? bias.value() : at::zeros_like(mean);
   if (!loops_suit(input, mean)) {
@@ -132,6 +151,12 @@ std::tuple<Tensor, Tensor> sums_kernel(const Tensor& grad, const Tensor& input, 
   if (input.is_meta()) {
     return {products, sums};
   }
+  if (has_aten_halves(input.device())) {
+    std::tie(sums, products, std::ignore, std::ignore) = at::batch_norm_backward_reduce(
+        formatted(grad, input), formatted(input, input), mean.contiguous(), invstd.contiguous(),
+        std::nullopt, /*input_g=*/true, /*weight_g=*/false, /*bias_g=*/false);
+    return {products.mul_(invstd), sums};
+  }
   if (!loops_suit(input, mean) || grad.sizes() != input.sizes()) {
     const auto dims = other_dims(input);
     return {(input - per_channel(mean, input)).mul_(grad).sum(dims).mul_(invstd),
@@ -159,6 +184,14 @@ Tensor input_grad_kernel(const Tensor& grad, const Tensor& input, const Tensor& 
                          const Tensor& weight_sum, const Tensor& bias_sum, int64_t count) {
   if (input.is_meta()) {
     return like(input);
+  }
+  if (has_aten_halves(input.device())) {
+    // It takes counts of 32 bits, so it gets means and a count of one.
+    return at::batch_norm_backward_elemt(formatted(grad, input), formatted(input, input),
+                                         mean.contiguous(), invstd.contiguous(),
+                                         like_mean(weight, mean), bias_sum / count,
+                                         (weight_sum / invstd).div_(count),
+                                         at::ones({1}, input.options().dtype(at::kInt)));
   }
   const Tensor scale = present(weight) ? invstd * weight.value() : invstd;
   const Tensor slope = weight_sum * invstd / count;
@@ -189,6 +222,12 @@ Tensor input_grad_kernel(const Tensor& grad, const Tensor& input, const Tensor& 
 }
 
 }  // namespace
+
+bool has_aten_halves(at::Device device) {
+  static const c10::OperatorHandle op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::batch_norm_elemt", "");
+  return !device.is_meta() && has_kernel(op, device.type());
+}
 
 std::tuple<Tensor, Tensor> batch_norm_statistics(const Tensor& moments, double eps,
                                                  at::ScalarType dtype) {

@@ -45,4 +45,7 @@ struct Window {
 void max_pool(const at::Tensor& result, const at::Tensor& indices, const at::Tensor& input,
               Window rows, Window columns);
 
+/// Draws a piece of a Bernoulli mask, on any device.
+void draw_mask_into(const at::Tensor& mask, int64_t key, double keep, at::IntArrayRef window);
+
 }  // namespace wholebatch::ops

@@ -1,22 +1,21 @@
-// Counter-based random numbers. Element i takes the i-th output of SplitMix64 (Steele, Lea and
-// Flood, 2014) seeded with the key, where i is its place in the memory of the full tensor. That
-// output is a pure function of key and i, so any micro-batch can be drawn, and drawn again, alone.
-// A Bernoulli draw needs only 32 bits, so two elements share an output.
+// Counter-based random numbers: the loops of the CPU, and the launch of a GPU's kernel. Both give
+// the numbers that draw_element.h defines.
 
 #include <ATen/Dispatch.h>
 #include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <torch/library.h>
 
 #include <bit>
-#include <cmath>
 #include <cstring>
 #include <limits>
 #include <numbers>
 
 #include "aten/tensor_type.h"
+#include "draw_element_text.h"
+#include "kernels/cuda_kernel.h"
 #include "kernels/direct.h"
 #include "kernels/ops.h"
 #include "kernels/support.h"
@@ -24,57 +23,30 @@
 namespace wholebatch::ops {
 namespace {
 
-constexpr uint64_t kIncrement = 0x9e3779b97f4a7c15;
-constexpr uint64_t kFirstMultiplier = 0xbf58476d1ce4e5b9;
-constexpr uint64_t kSecondMultiplier = 0x94d049bb133111eb;
-
-/// Four int64 temporaries of a part then take four bytes for each element of the whole.
-constexpr int64_t kPortableParts = 8;
-
-/// A piece's elements are runs of `length`, which start at `first` and lie `stride` apart in the
-/// tensor that it was cut from.
-struct Runs {
-  int64_t first;
-  int64_t length;
-  int64_t stride;
-};
-
 /// The cuts that lead from a piece out to the full tensor, from the innermost.
-using Levels = c10::SmallVector<Runs, 3>;
+using Levels = c10::SmallVector<Runs, Draw::kMostLevels>;
 
 Levels levels_of(const at::Tensor& tensor, at::IntArrayRef window) {
-  TORCH_CHECK(window.size() % 3 == 0, "wholebatch: bad window");
+  TORCH_CHECK(window.size() % 3 == 0 && window.size() / 3 <= Draw::kMostLevels,
+              "wholebatch: bad window");
   Levels levels;
   for (size_t end = window.size(); end > 0; end -= 3) {
-    levels.push_back({window[end - 3], window[end - 2], window[end - 1]});
-    TORCH_CHECK(levels.back().length > 0, "wholebatch: bad window");
+    const Runs runs{window[end - 3], window[end - 2], window[end - 1]};
+    TORCH_CHECK(runs.length > 0, "wholebatch: bad window");
+    if (runs.first != 0 || runs.length != runs.stride) {
+      levels.push_back(runs);
+    }
   }
   TORCH_CHECK(levels.empty() || tensor.numel() % levels[0].length == 0, "wholebatch: bad window");
   return levels;
 }
 
-inline uint64_t output_at(uint64_t key, int64_t index) {
-  uint64_t z = key + static_cast<uint64_t>(index + 1) * kIncrement;
-  z = (z ^ (z >> 30)) * kFirstMultiplier;
-  z = (z ^ (z >> 27)) * kSecondMultiplier;
-  return z ^ (z >> 31);
-}
-
-/// One bit short of the mantissa, so that the middle of every interval is exact.
-template <class T>
-constexpr int kUnitBits = std::numeric_limits<T>::digits - 1;
-
 template <class T>
 WHOLEBATCH_VECTORISED void fill_unit(T* out, int64_t count, uint64_t key, int64_t index) {
-  constexpr T kScale = T{1} / static_cast<T>(uint64_t{1} << kUnitBits<T>);
   for (int64_t i = 0; i < count; ++i) {
-    const uint64_t bits = output_at(key, index + i) >> (64 - kUnitBits<T>);
-    out[i] = (static_cast<T>(static_cast<int64_t>(bits)) + T{0.5}) * kScale;
+    out[i] = unit_at<T>(key, index + i);
   }
 }
-
-/// An element is kept if its 32 bits, as a number, are less than this.
-int64_t threshold_of(double keep) { return std::llround(std::ldexp(keep, 32)); }
 
 /// out = (kept ? scale : dropped) * in, or without `in` the first factor alone.
 template <class T>
@@ -119,50 +91,9 @@ void for_stretches(int64_t elements, const Levels& levels, Visit visit) {
   });
 }
 
-// The same by ATen's operators, and so on any device.
-
-at::Tensor shift_right(const at::Tensor& bits, int places) {
-  return bits.bitwise_right_shift(places).bitwise_and_(
-      static_cast<int64_t>(~uint64_t{0} >> places));
-}
-
-/// Turns indices into their outputs, in place.
-at::Tensor outputs_at(uint64_t key, const at::Tensor& z) {
-  z.add_(1).mul_(static_cast<int64_t>(kIncrement)).add_(static_cast<int64_t>(key));
-  z.bitwise_xor_(shift_right(z, 30)).mul_(static_cast<int64_t>(kFirstMultiplier));
-  z.bitwise_xor_(shift_right(z, 27)).mul_(static_cast<int64_t>(kSecondMultiplier));
-  return z.bitwise_xor_(shift_right(z, 31));
-}
-
-/// Fills `flat` with `convert` of its elements' indices. Those are wide, so it goes in parts.
-template <class Convert>
-void fill_portably(const at::Tensor& flat, const Levels& levels, Convert convert) {
-  const int64_t step = (flat.numel() + kPortableParts - 1) / kPortableParts;
-  for (int64_t begin = 0; begin < flat.numel(); begin += step) {
-    const int64_t end = std::min(begin + step, flat.numel());
-    const at::Tensor indices = at::arange(begin, end, flat.options().dtype(at::kLong));
-    int64_t extent = flat.numel();  // No index reaches this.
-    for (const Runs& runs : levels) {
-      if (runs.length < extent) {
-        indices.add_(indices.div(runs.length, "floor"), runs.stride - runs.length);
-      }
-      indices.add_(runs.first);
-      extent = runs.first + (extent - 1) / runs.length * runs.stride + runs.length;
-    }
-    flat.slice(0, begin, end).copy_(convert(indices));
-  }
-}
-
 /// Fills a float or double tensor from the open interval (0, 1).
-void draw_unit(const at::Tensor& flat, uint64_t key, const Levels& levels, bool portable) {
+void draw_unit(const at::Tensor& flat, uint64_t key, const Levels& levels) {
   AT_DISPATCH_FLOATING_TYPES(flat.scalar_type(), "draw", [&] {
-    if (portable) {
-      fill_portably(flat, levels, [&](const at::Tensor& indices) {
-        return shift_right(outputs_at(key, indices), 64 - kUnitBits<scalar_t>);
-      });
-      flat.add_(0.5).mul_(std::ldexp(1.0, -kUnitBits<scalar_t>));
-      return;
-    }
     auto* out = flat.mutable_data_ptr<scalar_t>();
     for_stretches(flat.numel(), levels, [&](int64_t first, int64_t count, int64_t index) {
       fill_unit(out + first, count, key, index);
@@ -178,16 +109,9 @@ void fill_bernoulli(const at::Tensor& flat, uint64_t key, const Levels& levels, 
   });
 }
 
-void draw_bernoulli(const at::Tensor& flat, uint64_t key, const Levels& levels, double p,
-                    bool portable) {
+void draw_bernoulli(const at::Tensor& flat, uint64_t key, const Levels& levels, double p) {
   const int64_t threshold = threshold_of(p);
-  if (portable) {
-    fill_portably(flat, levels, [&](const at::Tensor& indices) {
-      const at::Tensor places = indices.bitwise_and(1).mul_(32);
-      const at::Tensor outputs = outputs_at(key, indices.bitwise_right_shift_(1));
-      return outputs.bitwise_right_shift_(places).bitwise_and_(int64_t{UINT32_MAX}).lt(threshold);
-    });
-  } else if (flat.scalar_type() == at::kFloat) {
+  if (flat.scalar_type() == at::kFloat) {
     fill_bernoulli<float>(flat, key, levels, threshold);
   } else if (flat.scalar_type() == at::kDouble) {
     fill_bernoulli<double>(flat, key, levels, threshold);
@@ -214,40 +138,96 @@ void transform_unit(const at::Tensor& unit, Distribution distribution, double a,
   }
 }
 
+/// A tensor of this dtype and size, which is `flat` itself if that has the dtype.
+at::Tensor buffer_for(const at::Tensor& flat, at::ScalarType dtype) {
+  return dtype == flat.scalar_type() ? flat : at::empty(flat.sizes(), flat.options().dtype(dtype));
+}
+
+void draw_by_loops(const at::Tensor& flat, const Draw& draw, const Levels& levels) {
+  if (draw.distribution == Distribution::Bernoulli) {
+    draw_bernoulli(flat, draw.key, levels, draw.a);
+    return;
+  }
+  const at::Tensor unit = buffer_for(flat, draw.is_wide ? at::kDouble : at::kFloat);
+  draw_unit(unit, draw.key, levels);
+  transform_unit(unit, draw.distribution, draw.a, draw.b);
+  flat.copy_(unit);
+  if (draw.distribution == Distribution::Uniform) {
+    flat.masked_fill_(flat.eq(draw.b), draw.a);  // Rounding must not reach the open end.
+  }
+}
+
+/// With one launch, and another to convert the dtype. False if the device has no such kernel.
+bool draw_by_element(const at::Tensor& flat, Draw draw) {
+  static auto& kernel = *new CudaKernel(kDrawElementText, "wholebatch_draw");
+  const at::ScalarType real = draw.is_wide ? at::kDouble : at::kFloat;
+  const at::Tensor buffer =
+      buffer_for(flat, draw.distribution == Distribution::Bernoulli ? at::kBool : real);
+  void* out = buffer.mutable_data_ptr();
+  std::array<void*, 2> arguments{&draw, static_cast<void*>(&out)};
+  if (flat.is_cpu()) {
+    for (int64_t place = 0; place < draw.count; ++place) {
+      draw_element(draw, out, place);
+    }
+  } else if (!flat.is_cuda() || !kernel.launch(flat.device(), draw.count, arguments)) {
+    return false;
+  }
+  flat.copy_(buffer);
+  return true;
+}
+
+template <class Narrow>
+void note_precision(Draw& draw) {
+  draw.digits = std::numeric_limits<Narrow>::digits;
+  draw.least_exponent = std::numeric_limits<Narrow>::min_exponent - 1;
+}
+
 /// `window` has {first, length, stride} for each cut that made this piece, from the outermost.
+/// With `as_gpu` a CPU takes the GPU's arithmetic, so that tests can compare the two.
 at::Tensor draw_kernel(const at::Tensor& self, const at::Scalar& key, int64_t kind, double a,
-                       double b, at::IntArrayRef window, bool portable) {
+                       double b, at::IntArrayRef window, bool as_gpu) {
   if (self.is_meta() || self.numel() == 0) {
     return self;
   }
   TORCH_CHECK(self.is_non_overlapping_and_dense(), "wholebatch::draw_: expected a dense tensor");
   const at::Tensor flat = self.as_strided({self.numel()}, {1});
   const Levels levels = levels_of(self, window);
-  const auto seed = static_cast<uint64_t>(key.toLong());
   const auto distribution = static_cast<Distribution>(kind);
-  portable = portable || !self.is_cpu();
-  if (distribution == Distribution::Bernoulli) {
-    draw_bernoulli(flat, seed, levels, a, portable);
-    return self;
+  Draw draw{.key = static_cast<uint64_t>(key.toLong()),
+            .count = self.numel(),
+            .a = a,
+            .b = b,
+            .depth = static_cast<int32_t>(levels.size()),
+            .distribution = distribution,
+            .is_wide = self.scalar_type() == at::kDouble || distribution == Distribution::Integer};
+  std::ranges::copy(levels, std::begin(draw.levels));
+  if (self.scalar_type() == at::kHalf) {
+    note_precision<at::Half>(draw);
+  } else if (self.scalar_type() == at::kBFloat16) {
+    note_precision<at::BFloat16>(draw);
   }
-  const bool wide = self.scalar_type() == at::kDouble || distribution == Distribution::Integer;
-  const auto dtype = wide ? at::kDouble : at::kFloat;
-  const at::Tensor unit =
-      dtype == self.scalar_type() ? flat : at::empty(flat.sizes(), flat.options().dtype(dtype));
-  draw_unit(unit, seed, levels, portable);
-  transform_unit(unit, distribution, a, b);
-  flat.copy_(unit);
-  if (distribution == Distribution::Uniform) {
-    flat.masked_fill_(flat.eq(b), a);  // Rounding must not reach the open end.
+  if ((self.is_cpu() && !as_gpu) || !draw_by_element(flat, draw)) {
+    const at::Tensor host = self.is_cpu() ? flat : at::empty(flat.sizes(), flat.dtype());
+    draw_by_loops(host, draw, levels);
+    flat.copy_(host);
   }
   return self;
 }
 
 }  // namespace
 
+float erfinv(float value) { return at::scalar_tensor(value, at::kFloat).erfinv_().item<float>(); }
+double erfinv(double value) {
+  return at::scalar_tensor(value, at::kDouble).erfinv_().item<double>();
+}
+
 void draw(const at::Tensor& self, int64_t key, Distribution distribution, double a, double b) {
   static const auto op = find_op("wholebatch::draw_", draw_kernel);
   op.call(self, key, static_cast<int64_t>(distribution), a, b, {}, false);
+}
+
+void draw_mask_into(const at::Tensor& mask, int64_t key, double keep, at::IntArrayRef window) {
+  draw_kernel(mask, key, static_cast<int64_t>(Distribution::Bernoulli), keep, 0, window, false);
 }
 
 void drop(const at::Tensor& result, const at::Tensor& input, int64_t key, double keep,
@@ -272,7 +252,7 @@ void drop(const at::Tensor& result, const at::Tensor& input, int64_t key, double
 TORCH_LIBRARY_FRAGMENT(wholebatch, library) {
   library.def(
       "draw_(Tensor(a!) self, Scalar key, int distribution, float a, float b, int[] window, "
-      "bool portable) -> Tensor(a!)");
+      "bool as_gpu) -> Tensor(a!)");
   library.impl("draw_", c10::DispatchKey::CompositeExplicitAutograd, draw_kernel);
 }
 

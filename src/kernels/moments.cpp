@@ -4,6 +4,7 @@
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
@@ -122,6 +123,12 @@ bool keeps_only_channels(const at::Tensor& self, at::IntArrayRef dims) {
          std::ranges::find(dims, 1) == dims.end();
 }
 
+bool suits_aten(const at::Tensor& self, at::IntArrayRef dims) {
+  return has_aten_halves(self.device()) && self.dim() >= 2 && self.numel() > 0 &&
+         self.is_floating_point() && std::ssize(dims) + 1 == self.dim() &&
+         std::ranges::find(dims, 1) == dims.end();
+}
+
 /// It has the range of the dtype in which PyTorch's `std` squares deviations.
 at::ScalarType deviation_dtype(const at::Tensor& self) {
   return self.is_cpu() && self.scalar_type() == at::kFloat ? at::kDouble
@@ -140,6 +147,13 @@ at::Tensor moments_kernel(const at::Tensor& self, at::IntArrayRef dims) {
   }
   at::Tensor out = at::empty(sizes, self.options().dtype(at::kDouble));
   if (self.is_meta()) {
+    return out;
+  }
+  if (suits_aten(self, dims)) {
+    const auto [mean, variance] = at::batch_norm_update_stats(self, std::nullopt, std::nullopt, 0);
+    out[0].fill_(count);
+    out[1].copy_(mean);
+    out[2].copy_(variance).mul_(count);
     return out;
   }
   if (keeps_only_channels(self, dims)) {
@@ -175,7 +189,7 @@ at::Tensor moments(const at::Tensor& self, at::IntArrayRef dims) {
 }
 
 int64_t moments_workspace(const at::Tensor& self, at::IntArrayRef dims) {
-  return keeps_only_channels(self, dims) || has_samples_as_rows(self, dims)
+  return suits_aten(self, dims) || keeps_only_channels(self, dims) || has_samples_as_rows(self, dims)
              ? 0
              : self.numel() * static_cast<int64_t>(c10::elementSize(deviation_dtype(self)));
 }

@@ -9,19 +9,13 @@
 #include <string_view>
 #include <tuple>
 
+#include "kernels/draw_element.h"
+
 namespace wholebatch::ops {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
 inline bool present(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
-
-enum class Distribution : uint8_t {
-  Bernoulli,    ///< 1 with probability `a`.
-  Uniform,      ///< From `a` up to `b`.
-  Normal,       ///< Mean `a`, deviation `b`.
-  Exponential,  ///< Rate `a`.
-  Integer,      ///< From `a` up to `b`.
-};
 
 /// Fills `self` so that each element depends only on `key` and its index in the full tensor.
 void draw(const at::Tensor& self, int64_t key, Distribution distribution, double a, double b);
@@ -68,6 +62,9 @@ at::Tensor normalise_input_grad(const at::Tensor& grad, const at::Tensor& input,
 
 // In the batch norm operators, dimension 1 of `input` holds the channels, and the one-dimensional
 // arguments have an element for each.
+
+/// Whether ATen has the halves of batch norm for this device, as it does for `SyncBatchNorm`.
+bool has_aten_halves(at::Device device);
 
 /// The mean and the inverse deviation.
 std::tuple<at::Tensor, at::Tensor> batch_norm_statistics(const at::Tensor& moments, double eps,

@@ -90,6 +90,7 @@ const Signature& Pieces::of_call(const Signature& signature, Cut cut) {
   piece->fixed_workspace = signature.fixed_workspace;
   piece->linear = signature.linear;
   piece->accumulates = signature.accumulates;
+  piece->uploads = signature.uploads;
   piece->expansion = expansion_of(signature, cut);
   piece->whole = signature.shared_from_this();
   piece->whole_cut = cut;

@@ -5,13 +5,13 @@
 namespace wholebatch::plan {
 namespace {
 
-double traffic(const Geometry& geometry) {
-  const int64_t touched = std::min(geometry.bytes(), geometry.span().size());
-  return static_cast<double>(touched) / kMemoryBytesPerSecond;
+double traffic(const Signature::Result& type) {
+  const int64_t touched = std::min(type.geometry.bytes(), type.geometry.span().size());
+  return static_cast<double>(touched) / device_of(type.device).memory_bytes_per_second;
 }
 
-double spill_traffic(const Slot& slot) {
-  return static_cast<double>(slot.type().geometry.bytes()) / kSpillBytesPerSecond;
+double spill_traffic(const Signature::Result& type) {
+  return static_cast<double>(type.geometry.bytes()) / device_of(type.device).spill_bytes_per_second;
 }
 
 OpCost cost_of(const Program& program, OpId id) {
@@ -19,11 +19,11 @@ OpCost cost_of(const Program& program, OpId id) {
   if (op.kind != Op::Kind::Compute && op.kind != Op::Kind::Gather && op.kind != Op::Kind::Term) {
     return {};
   }
-  OpCost cost{op.signature != nullptr ? work_of(*op.signature) : 0, kSecondsPerCall};
+  OpCost cost{op.signature != nullptr ? work_of(*op.signature) : 0, device_of(program.device).seconds_per_call};
   const auto operands = program.operands[id];
   for (size_t i = 0; i < operands.size(); ++i) {
-    if (operands[i] != kNone) {
-      const double pass = traffic(program.slots[operands[i]].type().geometry);
+    if (operands[i] != kNone && (op.signature == nullptr || !op.signature->uploads)) {
+      const double pass = traffic(program.slots[operands[i]].type());
       const bool repeated =
           op.cut && op.signature != nullptr && !op.signature->rule.operand_layout(i, op.cut);
       cost.work += pass;
@@ -33,7 +33,7 @@ OpCost cost_of(const Program& program, OpId id) {
   for (const SlotId slot : program.results(id)) {
     if (const Slot& result = program.slots[slot];
         op.kind == Op::Kind::Compute && op.cut && !result.split) {
-      cost.overhead += (op.signature->accumulates ? 1 : 3) * traffic(result.type().geometry);
+      cost.overhead += (op.signature->accumulates ? 1 : 3) * traffic(result.type());
     }
   }
   return cost;
@@ -42,12 +42,15 @@ OpCost cost_of(const Program& program, OpId id) {
 }  // namespace
 
 double work_of(const Signature& signature) {
-  if (signature.kind != Signature::Kind::Compute) {
+  if (signature.kind != Signature::Kind::Compute || signature.results.empty()) {
     return 0;
   }
-  double work = signature.flops / kFlopsPerSecond;
+  const Signature::Result& first = signature.results[0];
+  const Device& device = device_of(first.device);
+  const bool is_half = first.geometry.itemsize < static_cast<int64_t>(sizeof(float));
+  double work = signature.flops / (is_half ? device.half_flops_per_second : device.flops_per_second);
   for (const Signature::Result& result : signature.results) {
-    work += traffic(result.geometry);
+    work += signature.uploads ? spill_traffic(result) : traffic(result);
   }
   return work;
 }
@@ -61,15 +64,15 @@ std::vector<OpCost> op_costs(const Program& program) {
 }
 
 double store_cost(const Slot& slot, bool spilled) {
-  const double copy = slot.split ? 2 * traffic(slot.type().geometry) : 0;
-  return spilled ? spill_traffic(slot) : copy;
+  const double copy = slot.split ? 2 * traffic(slot.type()) : 0;
+  return spilled ? spill_traffic(slot.type()) : copy;
 }
 
 double load_cost(const Slot& slot, bool spilled) {
   const Geometry& geometry = slot.type().geometry;
   const double copy =
-      !slot.split || geometry.rows_are_outermost(slot.split) ? 0 : 2 * traffic(geometry);
-  return copy + (spilled ? spill_traffic(slot) : 0);
+      !slot.split || geometry.rows_are_outermost(slot.split) ? 0 : 2 * traffic(slot.type());
+  return copy + (spilled ? spill_traffic(slot.type()) : 0);
 }
 
 }  // namespace wholebatch::plan

@@ -6,14 +6,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "plan/device.h"
 #include "plan/program.h"
 
 namespace wholebatch::plan {
-
-inline constexpr double kFlopsPerSecond = 100e9;
-inline constexpr double kMemoryBytesPerSecond = 10e9;
-inline constexpr double kSpillBytesPerSecond = 3e9;
-inline constexpr double kSecondsPerCall = 4e-6;
 
 struct OpCost {
   /// Running the op over the full batch once.

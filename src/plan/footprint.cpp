@@ -10,12 +10,15 @@ using Action = Step::Action;
 
 constexpr Footprint kAll{1, 0};
 
-/// `share` of so many bytes.
-Footprint part_of(int64_t bytes, Footprint share) {
-  constexpr double kPadding = 64;  // A micro-batch is aligned by itself.
+/// `share` of so many bytes. A micro-batch is aligned by itself.
+Footprint part_of(const Program& program, int64_t bytes, Footprint share) {
+  const int64_t padding = bytes > 0 && share.per_row > 0 ? device_of(program.device).alignment : 0;
   const auto size = static_cast<double>(bytes);
-  return {size * share.fixed + (bytes > 0 && share.per_row > 0 ? kPadding : 0),
-          size * share.per_row};
+  return {size * share.fixed + static_cast<double>(padding), size * share.per_row};
+}
+
+void raise(Footprint& most, Footprint other) {
+  most = {std::max(most.fixed, other.fixed), std::max(most.per_row, other.per_row)};
 }
 
 /// Whether the op writes its first result over this operand.
@@ -52,7 +55,7 @@ Footprint working_set(const Program& program, OpId id, Footprint share,
   const Signature& signature = *op.signature;
   const bool on_device = signature.results.empty() || signature.results[0].device == program.device;
   const auto add_workspace = [&](int64_t bytes, Layout layout) {
-    total += part_of(on_device ? bytes : 0, layout ? share : kAll);
+    total += part_of(program, on_device ? bytes : 0, layout ? share : kAll);
   };
   add_workspace(signature.fixed_workspace, {});
   bool in_place = false;
@@ -62,7 +65,7 @@ Footprint working_set(const Program& program, OpId id, Footprint share,
     add_workspace(op.is_barrier ? signature.operands[i].partial_workspace : 0, layout);
     in_place = in_place || overwrites(program, id, i, reusable);
     if (operand != kNone && layout && !program.slots[operand].split) {
-      total += part_of(copied_bytes(program, operand, layout), share);
+      total += part_of(program, copied_bytes(program, operand, layout), share);
     }
     ++i;
   }
@@ -72,10 +75,10 @@ Footprint working_set(const Program& program, OpId id, Footprint share,
     const bool fused =
         result.total != kNone && signature.accumulates && result.type().sum_itemsize == 0;
     if (!fused && !std::exchange(in_place, false)) {
-      total += part_of(result.bytes, result.split ? share : kAll);
+      total += part_of(program, result.bytes, result.split ? share : kAll);
     }
     if (result.total != kNone && result.type().sum_itemsize > 0) {
-      total += part_of(program.slots[result.total].accumulator_bytes(), kAll);  // Its wide copy.
+      total += part_of(program, program.slots[result.total].accumulator_bytes(), kAll);  // Its wide copy.
     }
   }
   return total;
@@ -144,6 +147,8 @@ Demand Surveyor::survey(const Script& script) {
   Demand demand{.rows = rows_of(program_, script)};
   const std::vector<Footprint> shares = shares_of(script, demand.rows);
   Footprint live;
+  Footprint arriving;
+  Footprint leaving;
   for (int32_t index = 0; index < std::ssize(script.steps); ++index) {
     const Step step = script.steps[index];
     Footprint during = live;
@@ -153,11 +158,16 @@ Demand Surveyor::survey(const Script& script) {
         const bool is_slice =
             step.action == Action::Load && slot.type().geometry.rows_are_outermost(slot.split);
         shares_[id] = shares[index];
-        live += pieces_[id] = part_of(is_slice ? 0 : slot.bytes, shares[index]);
+        live += pieces_[id] = part_of(program_, is_slice ? 0 : slot.bytes, shares[index]);
       }
     });
     during += transient(step, shares[index], script.dying[index]);
     demand.peaks.emplace_back(during, index);
+    if (step.action == Action::Spill) {
+      raise(leaving, part_of(program_, program_.slots[step.id].bytes, shares_[step.id]));
+    } else if (can_start_early(program_, step)) {
+      raise(arriving, pieces_[step.runs_op() ? program_.ops[step.id].first_result : step.id]);
+    }
     std::ranges::for_each(script.dying[index], [&](SlotId id) { live -= pieces_[id]; });
 
     if (step.runs_op()) {
@@ -173,6 +183,10 @@ Demand Surveyor::survey(const Script& script) {
     }
   }
   keep_peaks(demand.peaks);
+  if (program_.overlaps) {  // See Note [Transfers].
+    arriving += leaving;
+    std::ranges::for_each(demand.peaks, [&](auto& peak) { peak.first += arriving; });
+  }
   return demand;
 }
 
@@ -189,7 +203,7 @@ Footprint Surveyor::transient(Step step, Footprint share, std::span<const SlotId
     const bool on_disk = step.action == Action::Spill || step.action == Action::Fetch;
     Footprint size = step.arrives() ? pieces_[step.id] : Footprint{};
     if (on_disk && !slot.type().geometry.rows_are_outermost(slot.split)) {
-      size += part_of(slot.bytes, share);  // On disk the rows are outermost, which takes a copy.
+      size += part_of(program_, slot.bytes, share);  // On disk the rows are outermost, which takes a copy.
     }
     return size;
   }
@@ -200,7 +214,7 @@ Footprint Surveyor::transient(Step step, Footprint share, std::span<const SlotId
       continue;
     }
     if (is_cropped(step.id, input, share)) {
-      copies += part_of(program_.slots[input].bytes, {shares_[input].fixed, share.per_row});
+      copies += part_of(program_, program_.slots[input].bytes, {shares_[input].fixed, share.per_row});
     } else if (pieces_[input].per_row > 0 && std::ranges::find(dying, input) != dying.end()) {
       reusable.push_back(input);
     }

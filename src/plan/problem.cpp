@@ -12,7 +12,7 @@ Problem::Problem(Program of, const Sharing* sharing)
   for (const OpId id : program->op_ids()) {
     if (program->ops[id].kind == Op::Kind::Compute) {
       plain_work += costs[id].work;
-      plain_cost += costs[id].work + kSecondsPerCall;
+      plain_cost += costs[id].work + device_of(program->device).seconds_per_call;
     }
   }
 }

@@ -6,12 +6,11 @@
 #include <unordered_set>
 #include <utility>
 
+#include "plan/device.h"
+#include "plan/trial.h"
+
 namespace wholebatch::plan {
 namespace {
-
-constexpr int64_t kAlignment = 64;
-
-int64_t aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
 class Builder {
  public:
@@ -21,6 +20,7 @@ class Builder {
         shares_totals_(shares_totals),
         notes_(graph_.value_count()) {
     program_.device = device;
+    program_.overlaps = is_accelerator(device) || trial().seed % 4 == 2;
     program_.ops.reserve(graph_.node_count());
     program_.slots.reserve(graph_.value_count());
   }
@@ -136,7 +136,7 @@ class Builder {
               .is_data = reads_data_ || layout,
               .can_store = layout ? cuts_.can_store(like) : !graph_.type(like).opaque};
     if (slot.type().device == program_.device) {
-      slot.bytes = aligned(graph_.bytes(like));
+      slot.bytes = device_of(program_.device).allocated(graph_.bytes(like));
     }
     ++program_.ops.back().result_count;
     program_.slots.push_back(slot);
@@ -303,7 +303,7 @@ Lists::Lists(const Lists& lists, int32_t count) : starts_(count + 1), items_(lis
 
 int64_t Slot::accumulator_bytes() const {
   const int64_t itemsize = type().sum_itemsize;
-  return itemsize > 0 && bytes > 0 ? aligned(type().geometry.numel() * itemsize) : bytes;
+  return itemsize > 0 && bytes > 0 ? device_of(type().device).allocated(type().geometry.numel() * itemsize) : bytes;
 }
 
 Program make_program(const passes::CutGraph& graph, int device, bool shares_totals) {

@@ -130,6 +130,8 @@ struct Program {
   std::map<std::pair<OpId, size_t>, Stub> stubs;
   int device = 0;               ///< The device whose memory is budgeted.
   bool must_cut_alike = false;  ///< See Note [Ties].
+  /// Copies to and from the host run beside the kernels. See Note [Transfers].
+  bool overlaps = false;
   std::vector<std::shared_ptr<const Signature>> signatures;
 
   auto op_ids() const { return std::views::iota(0, static_cast<OpId>(ops.size())); }

@@ -72,4 +72,13 @@ void ScriptWriter::find_dying(Script& script) {
   }
 }
 
+bool can_start_early(const Program& program, Step step) {
+  if (step.action != Step::Action::Run) {
+    return step.action == Step::Action::Fetch;
+  }
+  const Signature* signature = program.ops[step.id].signature;
+  return signature != nullptr && signature->uploads &&
+         !program.slots[program.operands[step.id].back()].split;
+}
+
 }  // namespace wholebatch::plan

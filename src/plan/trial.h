@@ -8,6 +8,7 @@ namespace wholebatch::plan {
 
 struct Trial {
   /// If not zero, the axes, the nesting, the retention and the micro-batches are drawn from it.
+  /// Some seeds also have a CPU start its transfers ahead, as an accelerator does.
   uint64_t seed = 0;
   /// The user's batch passes through factors that slide.
   bool batch_slides = false;

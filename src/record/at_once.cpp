@@ -197,7 +197,9 @@ void Recorder::hand_out(const at::Tensor& tensor, const std::string& cause) {
 void Recorder::expose(const at::Tensor& tensor, const std::string& cause) {
   if (has_memory(tensor)) {
     hand_out(tensor, cause);
-    storages_.track(tensor).is_exposed = true;
+    Tracked& tracked = storages_.track(tensor);
+    tracked.is_exposed = true;
+    storages_.snapshot(tracked, geometry_of(tensor).span());
   }
 }
 

@@ -27,8 +27,9 @@ bool can_change_unseen(const c10::Storage& storage) {
 void Inputs::add(ir::ValueId id, const std::shared_ptr<Source>& source, ir::Span span,
                  const at::Tensor& tensor) {
   Input input{source, span, VersionWatch(tensor)};
-  if (can_change_unseen(source->storage) ||
-      ((watches_all_ || source->is_watched) && tensor.is_cpu())) {
+  // A pinned batch is on its way to an accelerator, and a pass over it would hold that up.
+  const bool is_suspect = tensor.is_cpu() && (watches_all_ || can_change_unseen(source->storage));
+  if ((source->is_watched && tensor.is_cpu()) || (is_suspect && !is_pinned(source->storage))) {
     // A known sum would hide a change that is taken back later, so only large spans rely on one.
     constexpr int64_t kCheapBytes = int64_t{1} << 16;
     std::vector<Source::Checksum> none;

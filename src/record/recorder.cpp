@@ -77,6 +77,11 @@ bool should_wait(const Kernel& kernel, const Stack& stack) {
       kernel.operands.back().reusable) {
     return !kernel.elements[0].device.is_meta();
   }
+  // Autocast makes such a buffer for an RNN's weights, and has cuDNN find their places by pointer.
+  if (kernel.name == "aten::zeros" && kernel.elements[0].device.is_cuda() &&
+      kernel.results[0].geometry.rank() == 1) {
+    return false;
+  }
   // Memory that PyTorch does not own can be refilled, and copying it is how users guard against
   // that.
   int64_t borrowed = 0;

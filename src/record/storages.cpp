@@ -149,6 +149,9 @@ ValueId Storages::add_input(const at::Tensor& tensor, const TensorType& type, ir
     source->is_watched = tracked.is_watched;
     source->was_written |= !tracked.segments.empty();
     trace_.inputs().add(id, source, type.geometry.span(), tensor);
+    if (tracked.is_exposed) {
+      snapshot(tracked, type.geometry.span());
+    }
   }
   return id;
 }
@@ -314,6 +317,17 @@ void Storages::protect(Tracked& tracked, ir::Span span) {
   }
   if (read) {
     trace_.inputs().redirect(*source, span, copy, covered);
+  }
+}
+
+void Storages::snapshot(const Tracked& tracked, ir::Span span) {
+  const std::shared_ptr<Source> source = tracked.source.lock();
+  if (!source || !ir::is_accelerator(device_code(source->storage.device()))) {
+    return;
+  }
+  if (const std::optional<ir::Span> read = trace_.inputs().cover(*source, span)) {
+    const KernelScope scope;
+    trace_.inputs().redirect(*source, span, bytes_in(source->storage, *read).clone(), *read);
   }
 }
 

@@ -1,20 +1,20 @@
-// The fused attention kernels. Without dropout they are cut along the batch, the heads and the
-// queries. With dropout their masks would depend on the cut, so they are lowered to plain
-// operators.
+// The fused attention kernels. They are cut along the batch, the heads and the queries. With dropout
+// their masks would depend on the cut, so the engine's own operators take their place.
 
 #include "kernels/attention.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/scalar_tensor.h>
 
 #include <cmath>
 #include <limits>
 
+#include "aten/internals.h"
+#include "kernels/dropout_attention.h"
 #include "rules/table.h"
 
 namespace wholebatch::rules {
@@ -38,7 +38,9 @@ const char* bias_name(const Call& call) {
 }
 
 bool wants_bias_grad(const Call& call) {
-  return call.has("grad_input_mask") && call["grad_input_mask"].toBoolList()[3];
+  return call.has("grad_input_mask")
+             ? call.has("attn_bias") && call["grad_input_mask"].toBoolList()[3]
+             : call.flag("wants_bias_grad");
 }
 
 /// Under a causal mask, the last key that the first query sees. FlashAttention aligns the last
@@ -151,7 +153,9 @@ void label_attention(Builder& builder, bool is_backward) {
 void size_attention(Builder& builder, int products) {
   builder.kernel().flops = 2.0 * products * static_cast<double>(builder.tensor("query").numel()) *
                            static_cast<double>(builder.tensor("key").size(2));
-  builder.copies_to_contiguous();
+  if (builder.kernel().elements[0].device.is_cpu()) {  // A GPU's kernels read through strides.
+    builder.copies_to_contiguous();
+  }
 }
 
 void attention(Builder& builder) {
@@ -179,6 +183,8 @@ void attention_backward(Builder& builder) {
     kernel.operands[operand].partial_workspace += builder.operand_geometry(operand).bytes();
   }
   if (kernel_of(builder) != Fused::Cpu) {
+    const int32_t grad = builder.operand("0");  // They want it laid out as the output is.
+    kernel.operands[grad].workspace = builder.operand_geometry(grad).bytes();
     // The kernels sum the gradients in float32, and make those of the keys for each query head.
     const int64_t group =
         builder.tensor("query").size(1) / std::max<int64_t>(builder.tensor("key").size(1), 1);
@@ -212,7 +218,8 @@ void fix_cpu_attention(const Call& /*call*/, at::Device /*device*/, Stack& retur
 // Besides its output, a GPU kernel returns log-sum-exps and the state of its generator, whose
 // shapes, dtypes and devices vary with the kernel and the version. Only its own backward reads
 // them. A recorded call returns the log-sum-exps in one shape for all kernels, and no state.
-// A lowered call returns its dropout mask as the seed, which is how its backward knows it.
+// A call with dropout returns the key of its draw as the seed. Its offset is then of the dtype bool,
+// which is how its backward knows it.
 
 /// Where a kernel returns the state of its generator: two tensors, from here on.
 size_t seed_return(const Call& call) { return call.op().schema().returns().size() == 4 ? 2 : 6; }
@@ -235,97 +242,91 @@ Stack gpu_attention_backward_shapes(const Call& call) {
   Stack returns{at::empty_like(call.tensor("query")), at::empty_like(call.tensor("key")),
                 at::empty_like(call.tensor("value"))};
   if (call.has("grad_input_mask")) {
-    const Tensor bias = call.optional_tensor("attn_bias").value_or(Tensor());
-    returns.emplace_back(bias.defined() && wants_bias_grad(call) ? bias.new_empty(bias.sizes())
-                                                                 : Tensor());
+    const Tensor bias = wants_bias_grad(call) ? call.tensor("attn_bias") : Tensor();
+    returns.emplace_back(bias.defined() ? bias.new_empty(bias.sizes()) : Tensor());
   }
   return returns;
 }
 
-/// Attention by its definition, in at least single precision, with a key head for each query head.
-class PlainAttention {
- public:
-  explicit PlainAttention(const Call& call)
-      : query(widened(call, "query")),
-        key(widened(call, "key")),
-        value(widened(call, "value")),
-        scale(call.has("scale") ? call.number("scale") : 1 / std::sqrt(query.size(3))),
-        gain(call.number("dropout_p") == 1 ? 0 : 1 / (1 - call.number("dropout_p"))),
-        scores(masked_scores(call)),
-        weights(at::_safe_softmax(scores, -1)) {}
-
-  Tensor query;
-  Tensor key;
-  Tensor value;
-  double scale;
-  double gain;
-  Tensor scores;
-  Tensor weights;
-
- private:
-  static Tensor widened(const Call& call, const char* name) {
-    const Tensor tensor = call.tensor(name);
-    const int64_t group = call.tensor("query").size(1) / tensor.size(1);
-    const Tensor wide = tensor.to(at::toOpMathType(tensor.scalar_type()));
-    return wide.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
-  }
-
-  Tensor masked_scores(const Call& call) const {
-    Tensor masked = (query * scale).matmul(key.mT());
-    if (call.has("attn_bias")) {
-      masked = masked + call.tensor("attn_bias");
-    }
-    return call.flag("is_causal") ? without_future(masked, call) : masked;
-  }
-};
+/// A tile depends on the shapes of one row alone, so that a micro-batch launches no more for it.
+ops::DropoutAttention with_dropout(const Call& call, int64_t seed) {
+  constexpr int64_t kScoresInTile = 1 << 23;
+  constexpr int64_t kLeastQueries = 32;
+  const Tensor query = call.tensor("query");
+  const Tensor key = call.tensor("key");
+  const int64_t fitting = kScoresInTile / std::max<int64_t>(query.size(1) * key.size(2), 1);
+  return {.query = query,
+          .key = key,
+          .value = call.tensor("value"),
+          .bias = call.optional_tensor("attn_bias"),
+          .seed = seed,
+          .rate = call.number("dropout_p"),
+          .scale = call.has("scale") ? call.number("scale") : 1 / std::sqrt(query.size(3)),
+          .is_causal = call.flag("is_causal"),
+          .diagonal = diagonal_of(call),
+          .tile = std::min(query.size(2), std::max(fitting, kLeastQueries))};
+}
 
 Returns lower_dropout_attention(const Call& call, Tracer& tracer) {
-  const double rate = call.number("dropout_p");
-  if (rate == 0 || call.flag("return_debug_mask") || !draws_by_counter(call, tracer)) {
+  if (call.number("dropout_p") == 0 || call.flag("return_debug_mask") ||
+      call.tensor("query").numel() == 0 || call.tensor("key").numel() == 0 ||
+      !draws_by_counter(call, tracer)) {
     return std::nullopt;
   }
-  const PlainAttention plain(call);
-  const Tensor kept = at::empty_like(plain.weights, at::kBool).bernoulli_(1 - rate);
-  Stack returns(call.op().schema().returns().size(), Tensor());
-  returns[0] = ((plain.weights * kept).matmul(plain.value) * plain.gain)
-                   .to(call.tensor("query").scalar_type());
-  returns[1] = plain.scores.logsumexp(-1);
-  returns[seed_return(call)] = kept;  // See Note [What attention saves].
-  returns[seed_return(call) + 1] = at::empty({0}, kept.options());
-  if (returns.size() > 4) {
-    returns[4] = plain.query.size(2);
-    returns[5] = plain.key.size(2);
-  }
+  // This call only lends its strides. Nothing reads what it computes.
+  Stack returns = call.call_with({{"dropout_p", 0.0}});
+  const int64_t seed = take_key(call, call.tensor("query").device());
+  returns[0].toTensor().copy_(ops::dropout_attention(with_dropout(call, seed)));
+  const KernelScope scope;  // See Note [What attention saves].
+  returns[seed_return(call)] = at::scalar_tensor(seed, at::kLong);
+  returns[seed_return(call) + 1] = at::empty({0}, at::kBool);
   return returns;
-}
-
-/// Sums the gradient over the query heads that share a head of `operand`.
-Tensor gradient_of(const Tensor& operand, const Tensor& gradient) {
-  const Tensor summed = gradient.size(1) == operand.size(1)
-                            ? gradient
-                            : gradient.unflatten(1, {operand.size(1), -1}).sum(2);
-  return summed.to(operand.scalar_type());
 }
 
 Returns lower_dropout_attention_backward(const Call& call, Tracer& /*tracer*/) {
-  if (!call.has("philox_seed") || call.tensor("philox_seed").scalar_type() != at::kBool) {
+  if (!call.has("philox_offset") || call.tensor("philox_offset").scalar_type() != at::kBool) {
     return std::nullopt;
   }
-  const Tensor kept = call.tensor("philox_seed");
-  const PlainAttention plain(call);
-  const Tensor grad = call.tensor("0").to(plain.query.scalar_type()) * plain.gain;
-  const Tensor weighted = grad.matmul(plain.value.mT()) * kept * plain.weights;
-  const Tensor score_grad = weighted - plain.weights * weighted.sum(-1, /*keepdim=*/true);
-  Stack returns{gradient_of(call.tensor("query"), score_grad.matmul(plain.key) * plain.scale),
-                gradient_of(call.tensor("key"), score_grad.mT().matmul(plain.query) * plain.scale),
-                gradient_of(call.tensor("value"), (plain.weights * kept).mT().matmul(grad))};
-  if (call.has("grad_input_mask")) {
-    const Tensor bias = call.optional_tensor("attn_bias").value_or(Tensor());
-    returns.emplace_back(bias.defined() && wants_bias_grad(call)
-                             ? score_grad.sum_to_size(bias.sizes()).to(bias.scalar_type())
-                             : Tensor());
-  }
+  const auto [query, key, value, bias] = ops::dropout_attention_backward(
+      with_dropout(call, call.tensor("philox_seed").item<int64_t>()), call.tensor("0"),
+      wants_bias_grad(call));
+  Stack returns{query, key, value, bias};
+  returns.resize(call.op().schema().returns().size());
   return returns;
+}
+
+void describe_dropout_attention(Builder& builder, bool is_backward) {
+  Kernel& kernel = builder.kernel();
+  const int32_t query = builder.operand("query");
+  builder.pattern("query:b_q_ key:b___ value:b___ ~attn_bias:b_q_ ->");
+  builder.pattern(is_backward ? c10::str("grad:b_q_ -> b_q_ +b___ +b___",
+                                         wants_bias_grad(builder) ? " b_q_" : "")
+                              : "-> b_q_");
+  add_heads(builder, is_backward);
+  if (builder.flag("is_causal")) {
+    builder.holds_start({builder.index("diagonal"), query, 2});
+  }
+  kernel.slicing.window_argument = builder.index("window");
+  kernel.slicing.window_operand = query;
+  kernel.slicing.can_widen = false;
+  kernel.implementation.takes_any_strides = true;
+  size_attention(builder, is_backward ? 5 : 2);
+
+  // A tile has its scores, their weights and a mask, and in backward two more such tensors. If
+  // there are several tiles, then their size does not fall with the number of queries.
+  const auto& sizes = builder.operand_geometry(query).sizes;
+  const int64_t wide = c10::elementSize(partial_dtype(kernel.elements[0].dtype));
+  const int64_t tile = builder.integer("tile");
+  const int64_t rows = sizes[0] * sizes[1] * tile;
+  const int64_t per_score = (is_backward ? 4 : 2) * wide + 2;
+  kernel.operands[query].workspace = 0;
+  for (const char* name : {"key", "value"}) {
+    const ir::Geometry& geometry = builder.operand_geometry(builder.operand(name));
+    kernel.operands[builder.operand(name)].workspace =
+        geometry.bytes() + (is_backward ? 2 * wide * geometry.numel() : 0);
+  }
+  kernel.operands[tile < sizes[2] ? builder.operand("key") : query].workspace +=
+      rows * (builder.tensor("key").size(2) * per_score + 3 * wide * sizes[3]);
 }
 
 }  // namespace
@@ -342,6 +343,11 @@ void add_attention(Table& table) {
     table[name + "_backward."] = {.describe = attention_backward,
                                   .lower = lower_dropout_attention_backward,
                                   .meta = gpu_attention_backward_shapes};
+  }
+  for (const bool is_backward : {false, true}) {
+    table[is_backward ? "dropout_attention_backward" : "dropout_attention"] = {
+        .describe = [=](Builder& builder) { describe_dropout_attention(builder, is_backward); },
+        .scalars_are_data = true};
   }
 }
 

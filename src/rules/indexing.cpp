@@ -1,5 +1,7 @@
 // Operators that take or put elements by index.
 
+#include <ATen/ops/_index_put_impl.h>
+
 #include "rules/table.h"
 
 namespace wholebatch::rules {
@@ -203,7 +205,13 @@ void add_embedding_rows(const at::Tensor& total, const Stack& arguments) {
   const int64_t padding = arguments[3].toInt();
   // The padding row takes no gradient. Putting it back is cheaper than masking every other row.
   const at::Tensor saved = padding >= 0 ? total[padding].clone() : at::Tensor();
-  total.index_add_(0, arguments[1].toTensor().reshape(-1), grad);
+  const at::Tensor rows = arguments[1].toTensor().reshape(-1);
+  if (total.is_cpu()) {
+    total.index_add_(0, rows, grad);
+  } else {  // There `index_add_` adds in any order. This sorts the rows first.
+    at::Tensor target = total;
+    at::_index_put_impl_(target, {rows.to(at::kLong)}, grad, /*accumulate=*/true, /*unsafe=*/true);
+  }
   if (saved.defined()) {
     total[padding].copy_(saved);
   }

@@ -74,6 +74,9 @@ Returns global_average(const Call& call, const std::vector<int64_t>& dims) {
 Returns global_max(const Call& call, const std::vector<int64_t>& dims) {
   const at::Tensor self = call.tensor("self");
   const bool is_volume = dims.size() == 3;
+  if (is_volume && self.dim() == 4 && !self.is_contiguous()) {
+    return std::nullopt;  // The pooling kernels disagree on the layouts of a single volume.
+  }
   if (call.has("grad_output")) {
     const auto backward =
         is_volume ? at::adaptive_max_pool3d_backward : at::adaptive_max_pool2d_backward;

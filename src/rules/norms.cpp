@@ -341,7 +341,7 @@ Describe batch_norm_half(const char* pattern, bool returns_temporary) {
     const int32_t input = builder.operand("input");
     const ir::Geometry& geometry = builder.operand_geometry(input);
     const bool widens = geometry.itemsize < static_cast<int64_t>(sizeof(float));
-    if (widens || !returns_temporary) {
+    if (!ops::has_aten_halves(builder.tensor("input").device()) && (widens || !returns_temporary)) {
       builder.kernel().operands[input].workspace = geometry.bytes() * (widens ? 4 : 1);
     }
     builder.copies_to_contiguous();

@@ -79,6 +79,8 @@ void copy(Builder& builder) {
   if (kernel.call.written.empty() || !builder.operands("src").empty()) {
     kernel.implementation.method = Implementation::Method::Copy;
     kernel.operands.back().reusable = is_like_result(kernel, kernel.operands.size() - 1);
+    kernel.uploads = kernel.call.operand_types.back().element.device.is_cpu() &&
+                     ir::is_accelerator(kernel.results[0].device);
   }
   if (!kernel.call.written.empty()) {
     builder.shape_only("self");

@@ -126,6 +126,7 @@ void size_convolution(Builder& builder, const ir::Geometry& output, int passes) 
       fixed += (builder.has("output_mask") ? 2 : 1) * patches / x.sizes[0];
     }
   }
+  kernel.implementation.is_tuned = element.device.is_cuda();
   kernel.operands[input].workspace = workspace;
   kernel.operands[weight].workspace = fixed;
   builder.copies_to_contiguous();

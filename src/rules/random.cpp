@@ -1,10 +1,12 @@
 // Random operators. Each is lowered to a counter-based draw, or declines and is then run at once.
 
+#include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Generator.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/leaky_relu.h>
+#include <ATen/ops/native_dropout_backward.h>
 
 #include <cmath>
 #include <limits>
@@ -24,16 +26,7 @@ std::optional<at::Generator> generator_of(const Call& call) {
   return call.has("generator") ? std::optional(call["generator"].toGenerator()) : std::nullopt;
 }
 
-/// One number from the call's generator, so that seeding and checkpointing work as they always do.
-int64_t take_key(const Call& call, at::Device device) {
-  const KernelScope scope;
-  const Tensor key =
-      at::empty({}, at::TensorOptions(device.is_meta() ? at::kCPU : device).dtype(at::kLong));
-  return key.random_(std::numeric_limits<int64_t>::min(), std::nullopt, generator_of(call))
-      .item<int64_t>();
-}
-
-struct Draw {
+struct Parameters {
   Distribution distribution;
   double a = 0;
   double b = 0;
@@ -47,7 +40,7 @@ double largest_finite(at::ScalarType dtype) {
 }
 
 /// Arguments that fail this go to PyTorch's own kernel, which says what is wrong with them.
-bool is_valid(Draw draw, const Tensor& self) {
+bool is_valid(Parameters draw, const Tensor& self) {
   constexpr double kLargestExactInteger = 0x1p40;
   const bool real = self.is_floating_point();
   switch (draw.distribution) {
@@ -69,10 +62,10 @@ bool is_valid(Draw draw, const Tensor& self) {
   return false;
 }
 
-Lowering in_place(const std::function<std::optional<Draw>(const Call&)>& parameters) {
+Lowering in_place(const std::function<std::optional<Parameters>(const Call&)>& parameters) {
   return [parameters](const Call& call, Tracer& tracer) -> Returns {
     const Tensor self = call.tensor("self");
-    const std::optional<Draw> draw = parameters(call);
+    const std::optional<Parameters> draw = parameters(call);
     if (!draw || !is_valid(*draw, self) || !tracer.draws_by_counter(self)) {
       return std::nullopt;
     }
@@ -81,11 +74,11 @@ Lowering in_place(const std::function<std::optional<Draw>(const Call&)>& paramet
   };
 }
 
-std::optional<Draw> integers(const Call& call) {
+std::optional<Parameters> integers(const Call& call) {
   if (!call.has("to")) {
     return std::nullopt;
   }
-  return Draw{Distribution::Integer, call.has("from") ? call.number("from") : 0, call.number("to")};
+  return Parameters{Distribution::Integer, call.has("from") ? call.number("from") : 0, call.number("to")};
 }
 
 /// PyTorch defines the functional forms as an empty tensor and a draw into it. Doing the same here
@@ -156,7 +149,8 @@ Returns lower_dropout(const Call& call, Tracer& tracer) {
     return std::nullopt;
   }
   const Tensor mask = at::empty_like(input, input.options().dtype(at::kBool)).bernoulli_(keep);
-  return Stack{(input * mask).mul_(keep == 0 ? 0 : 1 / keep), mask};
+  // Its own backward does to the input just what it does.
+  return Stack{at::native_dropout_backward(input, mask, keep == 0 ? 0 : 1 / keep), mask};
 }
 
 Returns lower_rrelu(const Call& call, Tracer& tracer) {
@@ -200,32 +194,52 @@ void draw(Builder& builder) {
   kernel.slicing.window_argument = builder.index("window");
   const Element& element = kernel.elements[0];
   const auto distribution = static_cast<Distribution>(builder.integer("distribution"));
-  int64_t workspace = distribution == Distribution::Uniform ? 1 : 0;  // In bytes an element.
-  if (!element.device.is_cpu()) {
-    workspace += 4;
-  }
-  if (distribution == Distribution::Integer ||
-      (element.dtype != at::kFloat && element.dtype != at::kDouble)) {
-    workspace += distribution == Distribution::Bernoulli ? 1 : sizeof(double);
+  const bool is_cpu = element.device.is_cpu();
+  const bool is_real = element.dtype == at::kFloat || element.dtype == at::kDouble;
+  int64_t workspace = is_cpu && distribution == Distribution::Uniform ? 1 : 0;  // An element.
+  if (distribution == Distribution::Bernoulli) {
+    workspace += (is_cpu ? is_real : element.dtype == at::kBool) ? 0 : 1;
+  } else if (distribution == Distribution::Integer || !is_real) {
+    workspace += sizeof(double);
   }
   kernel.results[0].workspace = workspace * builder.result_geometry(0).numel();
 }
 
 }  // namespace
 
+int64_t take_key(const Call& call, at::Device device) {
+  const KernelScope scope;
+  if (device.is_cuda()) {
+    // Its state is a seed and a counter on the host. A number from the device would be a wait.
+    constexpr uint64_t kLeastStep = 4;
+    at::Generator generator = generator_of(call).value_or(at::Generator());
+    generator = generator.defined() ? generator : at::globalContext().defaultGenerator(device);
+    TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator but ",
+                "found '", generator.device().type(), "'");
+    const std::scoped_lock lock(generator.mutex());
+    const uint64_t offset = generator.get_offset();
+    generator.set_offset(offset + kLeastStep);
+    return static_cast<int64_t>(
+        ops::output_at(ops::output_at(generator.current_seed(), 0), static_cast<int64_t>(offset)));
+  }
+  return at::empty({}, at::kLong)
+      .random_(std::numeric_limits<int64_t>::min(), std::nullopt, generator_of(call))
+      .item<int64_t>();
+}
+
 void add_random(Table& table) {
   table["draw_"] = {.describe = draw, .scalars_are_data = true};
   table.lower({"bernoulli_.float"}, in_place([](const Call& call) {
-                return Draw{Distribution::Bernoulli, call.number("p")};
+                return Parameters{Distribution::Bernoulli, call.number("p")};
               }));
   table.lower({"uniform_"}, in_place([](const Call& call) {
-                return Draw{Distribution::Uniform, call.number("from"), call.number("to")};
+                return Parameters{Distribution::Uniform, call.number("from"), call.number("to")};
               }));
   table.lower({"normal_"}, in_place([](const Call& call) {
-                return Draw{Distribution::Normal, call.number("mean"), call.number("std")};
+                return Parameters{Distribution::Normal, call.number("mean"), call.number("std")};
               }));
   table.lower({"exponential_"}, in_place([](const Call& call) {
-                return Draw{Distribution::Exponential, call.number("lambd")};
+                return Parameters{Distribution::Exponential, call.number("lambd")};
               }));
   table.lower({"random_"}, in_place(integers));
 

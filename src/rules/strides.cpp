@@ -131,7 +131,7 @@ void add_strides(Table& table) {
     }
   };
   fix({"_log_softmax_backward_data", "glu_backward", "native_layer_norm_backward",
-       "nll_loss2d_forward"},
+       "nll_loss2d_forward", "_trilinear"},
       contiguous);
   fix({"nonzero_static"}, on_cpu(contiguous));
   fix({"reflection_pad2d", "reflection_pad2d_backward", "reflection_pad3d",

@@ -98,6 +98,10 @@ void pointwise(Builder& builder);
 /// Whether a draw like any of the call's operands is counter-based.
 bool draws_by_counter(const Call& call, Tracer& tracer);
 
+/// The key of a counter-based draw. It moves the call's generator on, so that seeding and
+/// checkpointing work as they always do.
+int64_t take_key(const Call& call, at::Device device);
+
 /// Whether the engine's own loops take such elements.
 bool has_loops(const Element& element);
 
@@ -125,6 +129,7 @@ void add_linalg(Table& table);
 void add_layers(Table& table);
 void add_attention(Table& table);
 void add_recurrent(Table& table);
+void add_cudnn_rnn(Table& table);
 void add_softmax(Table& table);
 void add_norms(Table& table);
 void add_losses(Table& table);

@@ -1,11 +1,19 @@
-// Accelerator memory, through the interface that PyTorch's caching allocators share.
+// Accelerator memory, through the interface that PyTorch's caching allocators share. They cannot be
+// made to refuse, so an overrun is found after the operator that caused it.
 
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
+#include <vector>
 
+#include "aten/allocation_probe.h"
 #include "aten/allocators.h"
+#include "aten/internals.h"
+#include "aten/streams.h"
 #include "run/memory.h"
 
 namespace wholebatch::run {
@@ -30,35 +38,49 @@ class AcceleratorMemory final : public Memory {
   }
 
   void set_limit(int64_t bytes) override { limit_ = bytes; }
-  void enter() override {}
-  void leave() override {}
+  void enter() override { probes().emplace_back(device_, probed_); }
+  void leave() override { probes().pop_back(); }
 
   void check() override {
-    if (const int64_t seen = sample(); seen > limit_) {
+    sample();
+    if (const int64_t seen = std::exchange(unchecked_, 0); seen > limit_) {
       throw Overrun(seen);
     }
+  }
+
+  void excuse_workspace() override {
+    sample();
+    unchecked_ = 0;
   }
 
  private:
   static constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
 
+  static std::vector<AllocationProbe>& probes() {
+    thread_local std::vector<AllocationProbe> probes;
+    return probes;
+  }
+
   c10::CachingAllocator::Stat allocated() const {
     return allocator_->getDeviceStats(device_.index()).allocated_bytes[kAll];
   }
 
-  /// The allocator's own peak belongs to the user and is not reset. It shows a kernel's workspace
-  /// only when that sets a new record.
-  int64_t sample() {
+  /// Where the probe sees nothing, a kernel's workspace shows only if it sets a new record.
+  void sample() {
     const auto now = allocated();
     const int64_t highest = now.peak > std::exchange(record_, now.peak) ? now.peak : now.current;
-    peak_ = std::max(peak_, highest - entry_.current);
-    return highest - entry_.current;
+    const int64_t seen = std::max(highest, probed_->exchange(0)) - entry_.current;
+    unchecked_ = std::max(unchecked_, seen);
+    peak_ = std::max(peak_, seen);
   }
 
   at::Device device_;
   c10::DeviceAllocator* allocator_;
   c10::CachingAllocator::Stat entry_;
   int64_t record_;
+  std::shared_ptr<std::atomic<int64_t>> probed_ = std::make_shared<std::atomic<int64_t>>(0);
+  /// The most that was in use since the last `check`, and since the last `take_peak`.
+  int64_t unchecked_ = 0;
   int64_t peak_ = 0;
   int64_t limit_ = INT64_MAX;
 };
@@ -67,6 +89,16 @@ class AcceleratorMemory final : public Memory {
 
 std::unique_ptr<Memory> accelerator_memory(at::Device device) {
   return std::make_unique<AcceleratorMemory>(device);
+}
+
+void claim_library_workspace(at::Device device) {
+  thread_local std::unordered_set<c10::Stream> claimed;
+  if (device.is_cuda() && !claimed.contains(current_stream(device))) {
+    const KernelScope scope;
+    const at::Tensor matrix = at::empty({8, 8}, at::device(device).dtype(at::kFloat));
+    at::addmm(matrix[0], matrix.mm(matrix), matrix);  // With a bias, it goes to cuBLASLt.
+    claimed.insert(current_stream(device));
+  }
 }
 
 bool is_supported(at::Device device) { return device.is_cpu() || device.is_cuda(); }

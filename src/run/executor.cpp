@@ -5,8 +5,10 @@
 #include <unordered_map>
 
 #include "aten/internals.h"
+#include "aten/storage.h"
 #include "plan/halo.h"
 #include "run/invoke.h"
+#include "run/transfer.h"
 
 namespace wholebatch::run {
 namespace {
@@ -170,11 +172,19 @@ class Executor final : private Wholes {
     }
     const plan::Script script = writer_->write(index);
     sweep_ = &sweep;
+    early_steps_.clear();
+    for (size_t step = 0; step < script.steps.size() && program_.overlaps; ++step) {
+      if (can_start_early(program_, script.steps[step])) {
+        early_steps_.push_back(step);
+      }
+    }
     for (int64_t begin = sweep.own.begin; begin < sweep.own.end(); begin += sweep.micro_batch) {
       rows_ = {begin, std::min(sweep.micro_batch, sweep.own.end() - begin)};
       sweep.body ? run_body(*sweep.body) : run_micro_batch(script);
     }
     sweep_ = nullptr;
+    leaving_.reset();
+    resources_.memory.check();
     dying_ = dying;
     if (exchange_ != nullptr) {
       exchange_->finish_round(*this);
@@ -190,15 +200,56 @@ class Executor final : private Wholes {
       covers = &halos_->cover(script, sweep_->rows, rows_);
     }
     const bool sends = exchange_ != nullptr && rows_.end() == sweep_->own.end();
+    const auto cover_of = [&](size_t index) {
+      return covers != nullptr ? (*covers)[index] : Cover{rows_, rows_};
+    };
+    auto early = early_steps_.begin();
     for (size_t index = 0; const Step step : script.steps) {
       dying_ = script.dying[index];
-      run_step(step, covers != nullptr ? (*covers)[index] : Cover{rows_, rows_});
+      if (early == early_steps_.end() || *early != index) {
+        run_step(step, cover_of(index));
+      } else {  // See Note [Transfers].
+        const auto present = arriving_ ? std::move(arriving_) : start(step, cover_of(index).made);
+        const int64_t left = sweep_->own.end() - rows_.end();
+        if (++early != early_steps_.end()) {
+          arriving_ = start(script.steps[*early], cover_of(*early).made);
+        } else if (left > 0 && covers == nullptr) {
+          arriving_ = start(script.steps[early_steps_[0]], {rows_.end(), std::min(left, rows_.count)});
+        }
+        State& state = states_[step.runs_op() ? program_.ops[step.id].first_result : step.id];
+        state.piece = present->finish();
+        state.rows = cover_of(index).made;
+      }
       let_go();
       if (sends && step.action == Action::Reduce) {
         exchange_->note_reduced(step.id, *this);
       }
       ++index;
     }
+  }
+
+  /// Of a step that `can_start_early`.
+  std::unique_ptr<Transfer> start(Step step, Rows rows) {
+    if (!step.runs_op()) {
+      return start_fetch(step.id, rows);
+    }
+    const Op& op = program_.ops[step.id];
+    const auto operands = program_.operands[step.id];
+    const ir::Layout layout = op.signature->rule.operand_layout(operands.size() - 1, op.cut);
+    return start_upload(op.first_result, rows, slice(operands.back(), layout, rows));
+  }
+
+  std::unique_ptr<Transfer> start_fetch(SlotId id, Rows rows) {
+    return std::make_unique<Transfer>(
+        allocate(geometry(id, rows.count), type(id).element), [&](const at::Tensor& piece) {
+          read_rows(*states_[id].whole.blob, own_layout(id), own_rows(rows), piece);
+        });
+  }
+
+  std::unique_ptr<Transfer> start_upload(SlotId id, Rows rows, const at::Tensor& source) {
+    return std::make_unique<Transfer>(
+        allocate(geometry(id, rows.count), type(id).element),
+        [&](const at::Tensor& piece) { piece.copy_(source, /*non_blocking=*/true); });
   }
 
   // See Note [Nesting].
@@ -217,6 +268,7 @@ class Executor final : private Wholes {
     const Slot& slot = program_.slots[id];
     if (action != Action::Reduce) {
       store(id, rows_, row, action == Action::Spill);
+      leaving_.reset();  // The body has no room for it.
     } else if (program_.ops[slot.op].kind == Op::Kind::Gather) {
       put_rows(gathered(id), program_.slots[program_.operands[slot.op][0]].split, rows_, row);
     } else {
@@ -266,20 +318,18 @@ class Executor final : private Wholes {
       blob = resources_.spill->reserve(full.geometry.bytes() / split.rows * layout.rows);
     }
     const ir::Geometry dense = full.geometry.piece(split, rows.count);
-    write_rows(
-        *blob, layout, own_rows(rows),
-        conforms(piece, dense, full.element) ? piece : allocate(dense, full.element).copy_(piece));
+    leaving_.reset();
+    leaving_.emplace(
+        conforms(piece, dense, full.element) ? piece : allocate(dense, full.element).copy_(piece),
+        [&](const at::Tensor& from) { write_rows(*blob, layout, own_rows(rows), from); });
+    if (!program_.overlaps) {
+      leaving_.reset();
+    }
   }
 
   at::Tensor load(SlotId id, Rows rows, bool from_disk) {
-    if (!from_disk) {
-      return take_dense_rows(whole(id), own_layout(id), own_rows(rows));
-    }
-    const TensorType full = type(id);
-    at::Tensor piece =
-        allocate(full.geometry.piece(program_.slots[id].split, rows.count), full.element);
-    read_rows(*states_[id].whole.blob, own_layout(id), own_rows(rows), piece);
-    return piece;
+    return from_disk ? start_fetch(id, rows)->finish()
+                     : take_dense_rows(whole(id), own_layout(id), own_rows(rows));
   }
 
   void spill_whole(SlotId id) {
@@ -416,7 +466,14 @@ class Executor final : private Wholes {
         return;
       }
     }
-    Tensors results = invoke(std::move(call));
+    const bool is_trial = tries_algorithms(call);
+    Tensors results =
+        kernel.uploads
+            ? Tensors{start_upload(op.first_result, rows_of(0), call.operands.back())->finish()}
+            : invoke(std::move(call));
+    if (is_trial) {
+      resources_.memory.excuse_workspace();
+    }
     for (int32_t r = 0; r < op.result_count; ++r) {
       const SlotId slot = op.first_result + r;
       at::Tensor& result = results[r];
@@ -450,6 +507,10 @@ class Executor final : private Wholes {
   Rows rows_;
   /// What the present step lets go of.
   std::span<const SlotId> dying_;
+  /// The steps of the present sweep that can start early, and the transfers that are under way.
+  std::vector<size_t> early_steps_;
+  std::unique_ptr<Transfer> arriving_;
+  std::optional<Transfer> leaving_;
   std::vector<ir::Slice> slices_;
   std::vector<c10::IValue> scalars_;
 };
@@ -462,7 +523,25 @@ std::vector<at::Tensor> execute(const plan::Plan& plan, const Bindings& bindings
                                 const Resources& resources) {
   const KernelScope scope;
   const Enforcement enforcement(resources.memory);
-  return Executor(plan, bindings.leaves, bindings, resources).run();
+  resources.memory.excuse_workspace();  // An earlier run may have failed with some.
+  const bool reads_pinned = resources.memory.device().is_cuda() &&
+                            std::ranges::any_of(bindings.leaves, [](const Data& leaf) {
+                              return leaf.tensor.defined() && is_pinned(leaf.tensor.storage());
+                            });
+  const auto release_inputs = [&] {
+    if (reads_pinned) {  // Their owner may fill them again from here on.
+      await_transfers(resources.memory.device());
+    }
+  };
+  std::vector<at::Tensor> roots;
+  try {
+    roots = Executor(plan, bindings.leaves, bindings, resources).run();
+  } catch (...) {
+    release_inputs();
+    throw;
+  }
+  release_inputs();
+  return roots;
 }
 
 }  // namespace wholebatch::run

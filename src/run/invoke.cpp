@@ -1,9 +1,12 @@
 #include "run/invoke.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/arange.h>
 #include <ATen/record_function.h>
 #include <c10/core/DefaultDtype.h>
+
+#include <set>
 
 #include "rules/tally.h"
 #include "run/memory.h"
@@ -174,6 +177,10 @@ class Invoker {
       make_dense(i);
     }
     apply_slicing();
+    if (const int32_t spoiled = implementation_.spoiled_operand;
+        spoiled >= 0 && !is_sole_owner(operands_[spoiled])) {
+      operands_[spoiled] = operands_[spoiled].clone();
+    }
     for (size_t result = 0; result < call_.written.size(); ++result) {
       at::Tensor& target = operands_[call_.written[result]];
       target = target.defined() ? own(std::move(target), result) : fresh_result(result);
@@ -193,9 +200,12 @@ class Invoker {
   /// the slice before it holds.
   std::vector<int64_t> window() const {
     std::vector<int64_t> window;
-    ir::Geometry geometry = kernel_.results[0].geometry;
+    const int32_t operand = slicing_.window_operand;
+    ir::Geometry geometry = operand < 0
+                                ? kernel_.results[0].geometry
+                                : ir::contiguous(call_.operand_types[operand].geometry.sizes, 1);
     for (const ir::Slice& slice : invocation_.slices) {
-      const ir::Layout layout = slice.result_layout(0);
+      const ir::Layout layout = operand < 0 ? slice.result_layout(0) : slice.operand_layout(operand);
       const int64_t row = geometry.strides[layout.dim] * layout.inner;
       window.insert(window.end(),
                     {slice.rows.begin * row, slice.rows.count * row, layout.rows * row});
@@ -349,6 +359,23 @@ class Invoker {
 };
 
 }  // namespace
+
+bool tries_algorithms(const Invocation& call) {
+  if (!call.kernel.implementation.is_tuned || !at::globalContext().benchmarkCuDNN()) {
+    return false;
+  }
+  constexpr size_t kMostShapes = 1 << 16;
+  // cuDNN's choices are cached for each thread.
+  thread_local std::set<std::vector<int64_t>> seen;
+  std::vector<int64_t> shape{static_cast<int64_t>(call.kernel.id)};
+  for (const ir::Slice& slice : call.slices) {
+    shape.insert(shape.end(), {slice.cut.dim, slice.rows.count});
+  }
+  if (seen.size() >= kMostShapes) {
+    seen.clear();
+  }
+  return seen.insert(std::move(shape)).second;
+}
 
 Tensors invoke(Invocation call) { return Invoker(call).run(); }
 

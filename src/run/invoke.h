@@ -34,4 +34,7 @@ bool can_accumulate(const Invocation& call, const at::Tensor& total);
 /// Does so.
 void invoke_accumulating(Invocation call, const at::Tensor& total);
 
+/// Whether this is the first call at its shape of a kernel that `is_tuned`. Ask once for each call.
+bool tries_algorithms(const Invocation& call);
+
 }  // namespace wholebatch::run

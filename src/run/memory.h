@@ -73,6 +73,8 @@ class Memory {
   virtual void enter() = 0;
   virtual void leave() = 0;
   virtual void check() = 0;
+  /// What has been given back by now will not fail the next `check`. It still counts in the peak.
+  virtual void excuse_workspace() {}
 };
 
 class Enforcement {
@@ -108,6 +110,9 @@ void return_freed_heap(int64_t bytes);
 
 /// The tensors of an accelerator, as its caching allocator counts them.
 std::unique_ptr<Memory> accelerator_memory(at::Device device);
+/// Has the device's library of matrix products take the workspace that it keeps for this thread and
+/// stream, if it has not yet.
+void claim_library_workspace(at::Device device);
 bool is_supported(at::Device device);
 
 }  // namespace wholebatch::run

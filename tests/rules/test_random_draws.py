@@ -161,25 +161,25 @@ def test_draws_that_owe_nothing_to_the_batch_are_those_of_plain_pytorch(device):
     [(0, 0.3, 0), (1, -1, 2), (2, 1, 2), (3, 2, 0), (4, 3, 10)],
     ids=["bernoulli", "uniform", "normal", "exponential", "integer"],
 )
-def test_the_portable_kernel_gives_the_numbers_of_the_cpu_kernel(
+def test_the_kernel_of_a_gpu_gives_the_numbers_of_the_cpu(
     distribution, window, dtype, device
 ):
-    def numbers(where, portable):
+    def numbers(where, as_gpu):
         out = torch.empty(6, 500, dtype=dtype, device=where)
-        return torch.ops.wholebatch.draw_(out, -(2**62) + 12345, *distribution, window, portable)
+        return torch.ops.wholebatch.draw_(out, -(2**62) + 12345, *distribution, window, as_gpu)
 
     # Another device's erfinv and log may round differently.
     exactly = {"rtol": 0, "atol": 0} if device.type == "cpu" else {}
     torch.testing.assert_close(numbers(device, True).cpu(), numbers("cpu", False), **exactly)
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("as_gpu", [False, True])
 @pytest.mark.parametrize("distribution", [(0, 0.3, 0), (2, 1, 2)], ids=["bernoulli", "normal"])
 @pytest.mark.parametrize("dims", list(itertools.permutations(range(3))), ids=str)
-def test_a_piece_of_a_piece_has_the_numbers_of_the_full_tensor(dims, distribution, portable):
+def test_a_piece_of_a_piece_has_the_numbers_of_the_full_tensor(dims, distribution, as_gpu):
     def numbers(shape, window):
         out = torch.empty(shape, dtype=torch.float64)
-        return torch.ops.wholebatch.draw_(out, 12345, *distribution, window, portable)
+        return torch.ops.wholebatch.draw_(out, 12345, *distribution, window, as_gpu)
 
     piece, window = numbers((5, 7, 9), []), []
     for dim in dims:
