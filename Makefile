@@ -26,7 +26,7 @@ test: test-cpp test-cuda
 
 test-cuda: build .venv/test-tools
 	OMP_NUM_THREADS=1 $(BIN)/python tests/cuda_mock.py -m pytest -n auto --maxprocesses 4 --device cuda \
-		tests/cuda tests/block tests/plan tests/record tests/rules tests/run
+		--programs 20 tests/cuda tests/block tests/plan tests/record tests/rules tests/run
 
 # Takes $(PYTHON) as it is, with its own PyTorch, and not .venv.
 gpu:

@@ -34,7 +34,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from wholebatch import _C, _trees
 from wholebatch._check import Axis, Case, Outcome
-from wholebatch._outcomes import full_precision
 
 #: Their results are uninitialised memory.
 UNINITIALISED = ("empty", "new_empty", "resize")
@@ -330,10 +329,10 @@ def main() -> int:
     effort = QUICK if options.quick else FULL
     if options.device != "cpu":
         torch.set_default_device(options.device)
+        torch.backends.cudnn.allow_tf32 = False
     part, parts = map(int, options.shard.split("/"))
     shard = range(part, 1 << 32, parts)
-    with full_precision():
-        summary = survey(effort, options.seed, getattr(torch, options.dtype), options.names, shard)
+    summary = survey(effort, options.seed, getattr(torch, options.dtype), options.names, shard)
     if options.json:
         print(json.dumps(summary))
     else:

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, _tensor_str
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import _wrappers
@@ -145,8 +146,9 @@ class FunctionMode(TorchFunctionMode):
         """Code from outside PyTorch may read any data. It is followed, or else given real data."""
         can_follow = (
             hasattr(torch.overrides, "redispatch_function")
-            # That would also skip the handlers of other modes, and of tensor subclasses.
-            and torch._C._len_torch_function_stack() == 0
+            # That would also skip the handlers of other modes, and of tensor subclasses. The mode of
+            # a default device has none for foreign code.
+            and all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
             and all(kind is Tensor for kind in kinds)
         )
         composites = list(filter(_is_composite, _overloads_of(func)))
@@ -183,7 +185,7 @@ def sweep() -> None:
         torch._C._push_on_torch_dispatch_stack,
     )
     _sweep(
-        torch.overrides._get_current_function_mode_stack(),
+        _get_current_function_mode_stack(),
         torch._C._pop_torch_function_stack,
         torch._C._push_on_torch_function_stack,
     )

@@ -1,5 +1,6 @@
 #include "block/launcher.h"
 
+#include "aten/blas_workspace.h"
 #include <mutex>
 
 #include "aten/internals.h"
@@ -52,7 +53,7 @@ void Launcher::claim_workspace(const ir::Graph& step) const {
   if (!account_.device().is_cpu() && std::ranges::any_of(step.nodes(), [&](ir::NodeId id) {
         return step.node(id).kind == ir::Node::Kind::Call && step.node(id).signature->flops > 0;
       })) {
-    run::claim_library_workspace(account_.device());
+    claim_blas_workspace(account_.device());
   }
 }
 

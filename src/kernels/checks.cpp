@@ -3,6 +3,7 @@
 #include <ATen/Dispatch.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
@@ -42,9 +43,10 @@ void check_range(const at::Tensor& self, double low, double high, std::string_vi
 void check_indices(const at::Tensor& indices, int64_t size, std::optional<int64_t> ignored,
                    std::string_view noun) {
   if (!indices.is_cpu()) {
-    const at::Tensor wide = indices.to(at::kLong);
-    check_range(ignored ? wide.masked_fill(wide.eq(*ignored), 0) : wide, 0,
-                static_cast<double>(size - 1), c10::str(noun, " is out of bounds."));
+    // `gather` asserts that its indices are in range, and takes one launch.
+    const at::Tensor wide = indices.to(at::kLong).reshape(-1);
+    const at::Tensor table = at::empty({1}, wide.options().dtype(at::kByte)).expand({size});
+    table.gather(0, ignored ? wide * wide.ne(*ignored) : wide);
     return;
   }
   const at::Tensor dense = indices.contiguous();

@@ -20,10 +20,15 @@ using uint64_t = unsigned long long;
 
 namespace wholebatch::ops {
 
-#ifndef __CUDACC_RTC__
-using std::floor, std::ilogb, std::ldexp, std::log, std::rint;
+#ifdef __CUDACC_RTC__
+#define natural_log log
+#else
+using std::floor, std::ilogb, std::ldexp, std::rint;
+// On the host these round as ATen's kernels do.
 float erfinv(float value);
 double erfinv(double value);
+float natural_log(float value);
+double natural_log(double value);
 #endif
 
 enum class Distribution : uint8_t {
@@ -103,7 +108,7 @@ Real real_at(const Draw& draw, int64_t index) {
     return erfinv(unit * 2 - 1) * static_cast<Real>(draw.b * kRootOfTwo) + a;
   }
   if (draw.distribution == Distribution::Exponential) {
-    return log(unit) / -a;
+    return natural_log(unit) / -a;
   }
   const Real offset = unit * static_cast<Real>(draw.b - draw.a);
   if (draw.distribution == Distribution::Integer) {

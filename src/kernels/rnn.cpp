@@ -22,10 +22,11 @@ struct Sizes {
         hidden(list.at(1)),
         projected(list.at(2)),
         layers(list.at(3)),
-        directions(list.at(4)) {}
+        directions(list.at(4)),
+        input(list.at(5)) {}
 
-  static std::array<int64_t, 5> of(const Rnn& rnn) {
-    return {rnn.mode, rnn.hidden_size, rnn.proj_size, rnn.layers, rnn.directions};
+  static std::array<int64_t, 6> of(const Rnn& rnn) {
+    return {rnn.mode, rnn.hidden_size, rnn.proj_size, rnn.layers, rnn.directions, rnn.input.size(2)};
   }
 
   int64_t per_unit(at::TensorList weights) const {
@@ -37,6 +38,7 @@ struct Sizes {
   int64_t projected;
   int64_t layers;
   int64_t directions;
+  int64_t input;
 };
 
 Tensor fresh(const OptionalTensor& like) {
@@ -56,7 +58,7 @@ Tensor flatten_kernel(at::TensorList weights, at::IntArrayRef list, int64_t nume
   Tensors aliases;
   std::ranges::transform(weights, std::back_inserter(aliases),
                          [](const Tensor& weight) { return weight.contiguous().alias(); });
-  return at::_cudnn_rnn_flatten_weight(aliases, sizes.per_unit(weights), weights[0].size(1),
+  return at::_cudnn_rnn_flatten_weight(aliases, sizes.per_unit(weights), sizes.input,
                                        sizes.mode, sizes.hidden, sizes.projected, sizes.layers,
                                        /*batch_first=*/false, sizes.directions == 2);
 }

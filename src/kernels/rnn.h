@@ -14,7 +14,7 @@ struct Rnn {
   int64_t proj_size = 0;
   int64_t layers = 1;
   int64_t directions = 1;
-  /// By layer, then by direction.
+  /// By layer, then by direction. Autocast makes each a single column.
   std::vector<at::Tensor> weights;
   /// The same in one buffer, as cuDNN lays them out.
   at::Tensor flat;

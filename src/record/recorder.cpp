@@ -100,6 +100,17 @@ bool leaves_for_meta(const rules::Call& call) {
          !call.tensor("self").is_meta();
 }
 
+/// `torch.save` brings a device's storage to the host in this way, and then reads it by pointer.
+bool downloads_storage(const rules::Call& call, const OperatorInfo& info) {
+  const auto is_storage = [&](const char* name) {
+    const at::Tensor bytes = call.tensor(name);
+    return is_strided(bytes) && bytes.scalar_type() == at::kByte && bytes.dim() == 1 &&
+           bytes.nbytes() == bytes.storage().nbytes();
+  };
+  return info.name == "aten::copy_" && is_storage("self") && is_storage("src") &&
+         call.tensor("self").is_cpu() && call.tensor("src").is_cuda();
+}
+
 }  // namespace
 
 void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
@@ -151,7 +162,7 @@ void Recorder::compute(Pending& pending) {
     pending.op.callBoxed(pending.stack);
     return;
   }
-  if (runs_at_once_) {
+  if (runs_at_once_ || downloads_storage(pending.call(), pending.info)) {
     run_at_once(pending);
     return;
   }
@@ -288,7 +299,8 @@ void Recorder::record(Pending& pending, const Kernel& kernel) {
   for (const int32_t argument : kernel.call.scalar_arguments) {
     scalars.push_back(pending.stack[argument]);
   }
-  if (kernel.slicing.window_argument >= 0) {
+  // A backward, which has several results, repeats the draw of its forward.
+  if (kernel.slicing.window_argument >= 0 && kernel.results.size() == 1) {
     runner_.drew_by_counter();
   }
   // Values never change, so an exact copy of one is the value itself.

@@ -1,5 +1,6 @@
 #include "rules/builder.h"
 
+#include "aten/blas_workspace.h"
 #include <numeric>
 #include <ranges>
 #include <set>
@@ -247,6 +248,9 @@ void Builder::mark_ordered() {
 
 void Builder::finish() {
   allow_for_widening();
+  if (kernel_->flops > 0) {
+    kernel_->fixed_workspace += blas_workspace(kernel_->elements.at(0).device);
+  }
   if (mismatched_) {
     kernel_->rule.factors.clear();
     return;

@@ -64,7 +64,7 @@ bool is_well_formed(const ops::Rnn& rnn) {
   };
   return rnn.input.dim() == 3 && rnn.input.numel() > 0 &&
          std::ranges::all_of(rnn.weights, is_like_input) &&
-         rnn.weights.at(0).size(-1) == rnn.input.size(2) &&
+         rnn.weights.at(0).numel() == ops::gates_of(rnn.mode) * rnn.hidden_size * rnn.input.size(2) &&
          is_state(rnn.hx, rnn.proj_size > 0 ? rnn.proj_size : rnn.hidden_size) &&
          (!rnn.cx || is_state(*rnn.cx, rnn.hidden_size));
 }

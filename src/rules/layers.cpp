@@ -84,7 +84,9 @@ Returns global_max(const Call& call, const std::vector<int64_t>& dims) {
   }
   const int64_t size = plane_size(call, dims);
   std::vector<int64_t> run(dims.size(), 1);
-  run.back() = std::min(self.size(-1), static_cast<int64_t>(std::sqrt(size)));
+  const auto root = [](int64_t number) { return static_cast<int64_t>(std::sqrt(number)); };
+  constexpr int64_t kLeastRuns = 8;  // A piece of the last dimension holds whole runs.
+  run.back() = std::min(root(size), std::max(self.size(-1) / kLeastRuns, root(self.size(-1))));
   if (run.back() == size) {
     return std::nullopt;
   }

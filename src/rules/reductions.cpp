@@ -3,6 +3,8 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/mm.h>
+#include <c10/util/accumulate.h>
 
 #include <cmath>
 
@@ -63,6 +65,45 @@ Describe reduction(std::vector<Combiner> combiners = {}) {
       }
     }
   };
+}
+
+/// A GPU sums many rows through a buffer of up to 140 MB, which a product with ones does not need.
+void sum_rows(const c10::OperatorHandle& op, Stack& stack) {
+  constexpr int64_t kFewRows = 1024;
+  const Call call(op, stack);
+  const at::Tensor self = call.tensor("self");
+  const std::vector<int64_t> dims = call.dims("dim", self.dim());
+  const int64_t rows = c10::multiply_integers(self.sizes().slice(0, dims.size()));
+  const at::ScalarType own = self.scalar_type();
+  const at::ScalarType dtype = call.has("dtype") ? call["dtype"].toScalarType() : own;
+  if (rows < kFewRows || rows > INT32_MAX || !self.is_contiguous() ||
+      (dtype != own && dtype != partial_dtype(own))) {
+    op.callBoxed(stack);
+    return;
+  }
+  const at::Tensor matrix = self.view({rows, -1});
+  const at::Tensor ones = self.new_ones({1, rows});
+  const at::Tensor sums =
+      own == partial_dtype(own) ? matrix.t().mv(ones[0]) : at::mm(ones, matrix, at::kFloat);
+  stack = {sums.to(dtype).view(reduce_dims(self.sizes(), dims, call.flag("keepdim")).sizes)};
+}
+
+void sum(Builder& builder) {
+  reduction({Combiner::Sum})(builder);
+  const at::Tensor self = builder.tensor("self");
+  const std::vector<int64_t> dims = builder.dims("dim", self.dim());
+  const auto is_leading = [&](int64_t dim) { return dim < std::ssize(dims); };
+  Kernel& kernel = builder.kernel();
+  if (kernel.elements[0].device.is_cuda() && self.is_floating_point() && self.numel() > 0 &&
+      std::ssize(dims) < self.dim() && std::ranges::all_of(dims, is_leading)) {
+    kernel.flops = 2.0 * static_cast<double>(self.numel());
+    kernel.implementation.substitute = sum_rows;
+    kernel.implementation.call_wide = [](const c10::OperatorHandle& op, Stack& stack,
+                                         at::ScalarType dtype) {
+      stack[argument_index(op.schema(), "dtype")] = dtype;
+      sum_rows(op, stack);
+    };
+  }
 }
 
 void moments(Builder& builder) {
@@ -151,7 +192,8 @@ void histogram(Builder& builder) {
 }  // namespace
 
 void add_reductions(Table& table) {
-  table.rule({"sum", "nansum", "count_nonzero"}, reduction({Combiner::Sum}));
+  table.rule({"sum"}, sum);
+  table.rule({"nansum", "count_nonzero"}, reduction({Combiner::Sum}));
   table.rule({"prod"}, reduction({Combiner::Product}));
   table.rule({"amax", "any", "max.", "max.dim"}, reduction({Combiner::Max}));
   table.rule({"amin", "all", "min.", "min.dim"}, reduction({Combiner::Min}));

@@ -1,19 +1,14 @@
 // Accelerator memory, through the interface that PyTorch's caching allocators share. They cannot be
 // made to refuse, so an overrun is found after the operator that caused it.
 
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/empty.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <algorithm>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
 #include "aten/allocation_probe.h"
 #include "aten/allocators.h"
-#include "aten/internals.h"
-#include "aten/streams.h"
 #include "run/memory.h"
 
 namespace wholebatch::run {
@@ -89,16 +84,6 @@ class AcceleratorMemory final : public Memory {
 
 std::unique_ptr<Memory> accelerator_memory(at::Device device) {
   return std::make_unique<AcceleratorMemory>(device);
-}
-
-void claim_library_workspace(at::Device device) {
-  thread_local std::unordered_set<c10::Stream> claimed;
-  if (device.is_cuda() && !claimed.contains(current_stream(device))) {
-    const KernelScope scope;
-    const at::Tensor matrix = at::empty({8, 8}, at::device(device).dtype(at::kFloat));
-    at::addmm(matrix[0], matrix.mm(matrix), matrix);  // With a bias, it goes to cuBLASLt.
-    claimed.insert(current_stream(device));
-  }
 }
 
 bool is_supported(at::Device device) { return device.is_cpu() || device.is_cuda(); }

@@ -110,9 +110,6 @@ void return_freed_heap(int64_t bytes);
 
 /// The tensors of an accelerator, as its caching allocator counts them.
 std::unique_ptr<Memory> accelerator_memory(at::Device device);
-/// Has the device's library of matrix products take the workspace that it keeps for this thread and
-/// stream, if it has not yet.
-void claim_library_workspace(at::Device device);
 bool is_supported(at::Device device);
 
 }  // namespace wholebatch::run

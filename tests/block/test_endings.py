@@ -88,6 +88,7 @@ def test_blocks_of_two_threads_may_end_in_the_order_in_which_they_began():
     assert totals == (4, 4)
 
 
+@pytest.mark.cpu
 def test_a_mode_that_was_entered_later_outlives_the_block():
     steps = suspended(torch.zeros(()))
     with BaseTorchFunctionMode() as mode:

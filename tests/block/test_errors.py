@@ -187,6 +187,7 @@ def test_a_refilled_numpy_buffer_may_be_cloned():
     assert total == 3 * buffer.size
 
 
+@pytest.mark.cpu
 def test_a_write_through_numpy_to_a_used_tensor_is_noticed(model):
     x = torch.randn(10, 4)
     with refused(model, RuntimeError, OVERWRITTEN), wb.budget():
@@ -278,6 +279,7 @@ def test_strict_names_the_operator_and_the_line(model, x):
         model(wb.split(x)).sort(0).values.square().sum().backward()
 
 
+@pytest.mark.cpu
 def test_an_error_of_a_kernel_comes_when_it_runs():
     model = nn.Sequential(nn.Linear(4, 3))
     x, labels = torch.randn(10, 4), torch.tensor([0] * 9 + [7])

@@ -174,6 +174,7 @@ def test_plan_changes_nothing_and_foretells_the_run(x):
     assert wrapped.report.sweeps == planned.sweeps
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("module", ["wholebatch", "wholebatch._budget", "wholebatch._wrap"])
 def test_the_examples_in_the_docstrings_hold(module):
     failed, attempted = doctest.testmod(sys.modules[module])

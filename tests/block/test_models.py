@@ -372,6 +372,7 @@ def test_the_checkpointing_of_transformers_is_exact(build, device):
     assert_exact(case.step, *case.on(device), tolerance=case.tolerance, **options)
 
 
+@pytest.mark.values
 def test_generation_is_exact(device):
     def generate(model, batch):
         tokens = wb.split(batch["input_ids"])

@@ -76,6 +76,7 @@ print(1024 * (kib("VmHWM") - entry), run.report.peak_bytes, run.report.unsplit_b
 """
 
 
+@pytest.mark.cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the resident set from /proc")
 def test_the_resident_set_grows_by_no_more_than_the_budget():
     memory = 48 << 20

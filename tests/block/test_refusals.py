@@ -47,6 +47,7 @@ def fit(model, x):
     model(wb.split(x)).square().mean().backward()
 
 
+@pytest.mark.cpu
 def test_one_retry_is_enough_where_the_graph_is_what_does_not_fit():
     def step(model, x):
         model(wb.split(x))[0].square().mean().backward()
@@ -99,6 +100,7 @@ def test_a_few_retries_are_enough_where_the_step_reads_data():
     assert 2 < len(budgets) <= 5
 
 
+@pytest.mark.cpu
 def test_a_step_without_end_is_refused():
     with pytest.raises(wb.BudgetError, match="not known yet") as caught, wb.budget(MIB):
         kept = []
@@ -108,6 +110,7 @@ def test_a_step_without_end_is_refused():
     assert caught.value.needed_bytes >= 4 * MIB
 
 
+@pytest.mark.cpu
 def test_the_refusal_breaks_the_floor_down_and_names_the_largest_tensor():
     model, x = nn.Linear(512, 1024), torch.randn(64, 512)
     with pytest.raises(wb.BudgetError) as caught, wb.budget(MIB):

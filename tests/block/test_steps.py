@@ -197,6 +197,7 @@ def test_a_backward_hook_may_keep_a_gradient(device):
     torch.testing.assert_close(kept[0], 2 * x @ weight)
 
 
+@pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_a_loader_may_start_its_workers_inside_the_block(model, batch, device):
     def step(model, x, y):

@@ -114,7 +114,7 @@ def test_fused_attention_gives_the_result_of_the_whole_batch(kernel, dtype, is_c
 @pytest.mark.parametrize("kernel", FUSED)
 def test_attention_with_dropout_keeps_its_strides_and_its_mask(kernel, is_causal):
     def step(*qkv):
-        return attend(*qkv, kernel, is_causal=is_causal, dropout_p=0.2)
+        return attend(*qkv, kernel, is_causal=is_causal, dropout_p=0.25)
 
     qkv = heads(torch.float16)
     runs = [run_step(step, *qkv, micro_batch=n, strict=True)[0] for n in (3, 7)]
@@ -133,10 +133,13 @@ def test_batch_norm_takes_the_halves_of_aten(dtype, memory_format):
     assert {"batch_norm_elemt", "batch_norm_backward_reduce", "batch_norm_backward_elemt"} <= names
 
 
-def test_batch_norm_takes_cudnn_where_nothing_is_split():
-    with kernels_called() as names:
-        run_step(squares, nn.BatchNorm2d(8), torch.randn(11, 8, 9, 9), memory="1GiB")
-    assert "cudnn_batch_norm" in names and "batch_norm_elemt" not in names
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, *HALF_TOLERANCE])
+def test_a_sum_of_many_rows_is_that_of_pytorch(dtype):
+    def step(x):
+        return wb.split(x).sum((0, 1)), x.sum(0, keepdim=True)
+
+    x = torch.rand(2500, 2, 96, dtype=dtype)
+    assert_exact(step, x, tolerance=HALF_TOLERANCE.get(dtype), micro_batch=1200, strict=True)
 
 
 @pytest.mark.values

@@ -97,6 +97,7 @@ def test_a_full_disk_is_an_error_that_undoes_the_step(tmp_path):
     assert_same_state(model, untouched)
 
 
+@pytest.mark.cpu
 def test_spilling_to_the_host_needs_a_gpu(device):
     model = normalised(8).to(device)
     x, expected = torch.randn(4096, 128, dtype=torch.float64, device=device), copy.deepcopy(model)
@@ -140,6 +141,7 @@ def test_ten_mini_batches_are_never_held_at_once():
     assert peak(10) < 1.1 * peak(1)
 
 
+@pytest.mark.cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 def test_running_out_of_memory_is_retried_with_smaller_micro_batches():
     # The budget allows the whole batch, and the operating system does not.

@@ -50,6 +50,7 @@ def test_the_gradient_finds_the_maximum_under_any_budget(name, float64):
         assert_same(dict(enumerate(p.grad for p in model.parameters())), dict(enumerate(expected)))
 
 
+@pytest.mark.cpu
 def test_a_maximum_that_numpy_has_seen_is_found_again(float64):
     def step(model, x, handed_out):
         largest = model(wb.split(x)).amax(0)

@@ -71,7 +71,7 @@ def test_a_composite_that_cannot_be_followed_runs_whole(model, x):
         (trimmed.square().sum() + earlier.square().sum()).backward()
 
     CALLS.clear()
-    with torch.device(x.device):
+    with torch.overrides.BaseTorchFunctionMode():
         report = assert_exact(step, model, x, micro_batch=2)
     assert len(CALLS) == 2
     assert report.whole_ops

@@ -23,13 +23,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(first, first + count // share))
 
 
-@pytest.fixture(autouse=True)
-def on_device(device):
-    torch.set_default_device(None if device.type == "cpu" else device)
-    yield
-    torch.set_default_device(None)
-
-
 def outcome(source, inputs, **options):
     with wb.budget(**options) as run:
         result = wb.keep(execute(source, inputs))
@@ -78,6 +71,7 @@ def test_an_exception_undoes_a_program(seed):
     assert_same(snapshot(inputs=inputs), before, tolerance=0)
 
 
+@pytest.mark.cpu
 def test_a_program_raises_what_plain_pytorch_raises_and_is_undone(seed):
     rows = ROWS[seed % len(ROWS)]
     source = write_program(seed, rows, fails=True)

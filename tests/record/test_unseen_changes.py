@@ -45,6 +45,8 @@ def x(device):
 @pytest.mark.parametrize("target", ["weight", "activation"])
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_a_write_to_a_saved_tensor_fails_backward(write, target, enabled, model, x):
+    if x.is_cuda and not enabled:
+        pytest.skip("PyTorch's own unary list operators count no write on CUDA")
     match = "modified by an inplace operation"
     with pytest.raises(RuntimeError, match=match), wb.budget(micro_batch=3, enabled=enabled):
         hidden = model[:3](wb.split(x))
@@ -132,6 +134,7 @@ def test_a_failed_block_frees_a_storage_that_it_filled(device):
     assert weight.untyped_storage().nbytes() == 0
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "address_of", [torch.Tensor.data_ptr, lambda t: t.untyped_storage().data_ptr()]
 )

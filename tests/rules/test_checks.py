@@ -8,6 +8,9 @@ import torch.nn.functional as F
 
 import wholebatch as wb
 
+# On a GPU a failed check is a device-side assertion, after which the process cannot use it.
+pytestmark = pytest.mark.cpu
+
 ROWS, WIDTH = 7, 4
 
 

@@ -101,6 +101,7 @@ def test_cross_entropy_is_cut_along_the_classes(device, shape, reduction):
     assert_exact(step, leaf(*shape, device=device), target, weight, micro_batch=3, strict=True)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("label", [-1, 7])
 def test_a_label_that_no_piece_has_is_refused(label):
     with pytest.raises(IndexError, match="out of bounds"), wb.budget(micro_batch=3):
@@ -167,6 +168,7 @@ def test_fused_attention_is_cut_along_the_queries(device, mask, keys, key_heads,
     assert_exact(step, query, *shared, options, micro_batch=micro_batch, strict=True)
 
 
+@pytest.mark.cpu
 def test_fused_attention_with_a_causal_mask_and_another():
     def step(query, key, value, mask):
         attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import wholebatch as wb
-from support import assert_exact
+from support import assert_exact, random_plans
 
 TOOLS = Path(__file__).parents[2] / "tools"
 aten = torch.ops.aten
@@ -33,20 +33,24 @@ def survey():
     return run_survey()
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_the_same_operators_split_without_the_meta_kernels_of_python(survey):
     assert run_survey("--libtorch") == survey
 
 
+@pytest.mark.cpu
 def test_every_sample_gives_the_unsplit_result(survey):
     assert survey["failures"] == []
 
 
+@pytest.mark.cpu
 def test_every_rule_and_lowering_is_exercised(survey):
     assert survey["unexercised"] == []
     assert set(survey["unreachable"]) <= RECENT
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("functional", [True, False], ids=["nn.functional", "tensor methods"])
 def test_nine_tenths_split_along_the_batch(survey, functional):
     group = {n: ops for n, ops in survey["lacking"].items() if n.startswith("nn.") == functional}
@@ -55,6 +59,7 @@ def test_nine_tenths_split_along_the_batch(survey, functional):
     assert len(missing) <= len(group) / 10, missing
 
 
+@pytest.mark.cpu
 def test_the_operator_table_is_current():
     tool = runpy.run_path(str(TOOLS / "operator_table.py"))
     assert tool["PAGE"].read_text() == tool["page"](), "Run tools/operator_table.py"
@@ -137,6 +142,7 @@ def test_multinomial_draws_by_its_probabilities(device):
     )
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("weight", [-1.0, 0.0, math.nan, math.inf])
 def test_multinomial_still_refuses_bad_probabilities(weight):
     weights = torch.ones(7, 2)
@@ -145,47 +151,47 @@ def test_multinomial_still_refuses_bad_probabilities(weight):
         wb.keep(torch.multinomial(wb.split(weights), 1))
 
 
-# The operators below have no CPU kernel. Their lowerings call none, so a CPU can run them.
+@pytest.fixture
+def stand_ins():
+    """CPU kernels for the operators that only GPUs have."""
+    library = runpy.run_path(str(TOOLS / "gpu_stand_ins.py"))["install"]()
+    yield
+    library._destroy()
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
 @pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("queries", [5, 1200], ids=["one tile", "two tiles"])
 def test_attention_with_dropout_has_the_gradients_of_its_own_mask(
-    float64, device, kernel, is_causal
+    float64, stand_ins, kernel, is_causal, queries
 ):
-    shapes = {
-        "query": (7, 4, 5, 3),
-        "key": (7, 2, 6, 3),
-        "value": (7, 2, 6, 3),
-        "bias": (7, 4, 5, 6),
-    }
-    query, key, value, bias = (
-        torch.randn(s, device=device, requires_grad=True) for s in shapes.values()
-    )
+    rows, keys = (7, 6) if queries == 5 else (2, 2000)
+    shapes = (4, queries, 3), (2, keys, 3), (2, keys, 3), (4, queries, keys)
+    query, key, value, bias = (torch.randn(rows, *s, requires_grad=True) for s in shapes)
     bias = {"flash": 0, "efficient": bias, "cudnn": bias.detach()}[kernel]
     leaves = [query, key, value, bias][: 4 if kernel == "efficient" else 3]
-    weights = torch.randn(query.shape, device=device)
+    weights = torch.randn(query.shape)
     op = getattr(aten, f"_scaled_dot_product_{kernel}_attention")
-    with wb.budget(micro_batch=3, strict=True):
+    with random_plans(queries + is_causal), wb.budget(strict=True):
         rest = () if kernel == "flash" else (bias, True)
         returns = op(*wb.split((query, key, value)), *rest, 0.25, is_causal)
         grads = torch.autograd.grad(returns[0], leaves, weights)
-        output, kept, grads = wb.keep(
-            (returns[0], returns[2 if kernel == "efficient" else 6], grads)
-        )
+        output, seed, grads = wb.keep((returns[0], returns[2 if kernel == "efficient" else 6], grads))
 
     scores = query @ key.repeat_interleave(2, 1).mT / math.sqrt(3) + bias
+    kept = torch.ops.wholebatch.draw_(torch.empty(scores.shape), seed.item(), 0, 0.75, 0, [], False)
     if is_causal:  # FlashAttention aligns the last query with the last key.
-        scores = scores + torch.full_like(scores, -math.inf).triu(2 if kernel == "flash" else 1)
+        diagonal = keys - queries if kernel == "flash" else 0
+        scores = scores + torch.full_like(scores, -math.inf).triu(1 + diagonal)
     expected = (scores.softmax(-1) * kept / 0.75) @ value.repeat_interleave(2, 1)
     torch.testing.assert_close(output, expected, rtol=1e-12, atol=1e-12)
     torch.testing.assert_close(
         grads, torch.autograd.grad(expected, leaves, weights), rtol=1e-12, atol=1e-12
     )
-    assert kept.double().mean().item() == pytest.approx(0.75, abs=0.06)
 
 
-def test_a_cudnn_rnn_with_dropout_has_the_gradients_of_its_own_masks(float64, device):
+def test_a_cudnn_rnn_with_dropout_has_the_gradients_of_its_own_masks(float64, stand_ins, device):
     layers = [torch.nn.RNN(size, 3, bidirectional=True, device=device) for size in (2, 6, 6)]
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     x = torch.randn(4, 7, 2, device=device, requires_grad=True)

@@ -45,6 +45,7 @@ CALLS = {
 }
 
 
+@pytest.mark.values
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last, backwards])
 @pytest.mark.parametrize("name", CALLS)
@@ -55,6 +56,7 @@ def test_a_result_has_the_strides_of_the_real_kernel(name, layout, dtype):
     assert strides == CALLS[name](x).stride()
 
 
+@pytest.mark.values
 def test_one_row_of_permuted_pivots_is_read_rightly(float64):
     def step(factors, pivots, sides):
         return torch.linalg.lu_solve(factors, pivots, wb.split(sides, 1))

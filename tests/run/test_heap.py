@@ -8,6 +8,8 @@ import torch
 
 import wholebatch as wb
 
+pytestmark = pytest.mark.cpu
+
 MIB = 1 << 20
 
 #: A call on rows, their length, and the least that it was seen to take from malloc, in MiB.
