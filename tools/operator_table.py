@@ -84,13 +84,8 @@ common tensor methods, split along the batch in both directions.
 
 ## On a GPU
 
-These have been checked on a CPU only, with stand-ins for the GPU's kernels.
-
-- Flash, memory-efficient and cuDNN attention run their fused kernel on each piece. With dropout
-  they are lowered to plain operators, so a piece holds its attention weights.
-- cuDNN's RNNs are unrolled into fused cells, which the backward pass computes once more.
-- cuDNN's and MIOpen's batch norm are lowered as on a CPU, to a statistic and its application.
-- `native_dropout` and the fused RMS norm are lowered to plain operators.
+The rules of CUDA's own operators, such as fused attention and cuDNN's RNNs, have been checked on a
+CPU only, with stand-ins for their kernels. [GPUs](gpu.md) says how each runs.
 """
 
 

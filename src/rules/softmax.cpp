@@ -24,6 +24,14 @@ void safe_softmax(Builder& builder) {
   builder.kernel().results[0].workspace = builder.result_geometry(0).numel() * 2;
 }
 
+void softmax_backward(Builder& builder) {
+  softmax(builder);
+  if (builder.kernel().elements[0].device.is_cuda()) {
+    builder.kernel().results[0].workspace = builder.operand_geometry(0).numel() *
+                                            builder.operand_geometry(0).itemsize;  // grad * output
+  }
+}
+
 void exponentials(Builder& builder) {
   const int rank = builder.operand_geometry(0).rank();
   Builder::Labels labels = labels_except(rank, {builder.integer("dim")});
@@ -81,7 +89,7 @@ void add_softmax(Table& table) {
   table["_softmax"] = {.describe = softmax, .expand = expand_softmax(Softmax::Plain)};
   table["_log_softmax"] = {.describe = softmax, .expand = expand_softmax(Softmax::Log)};
   table["_safe_softmax"] = {.describe = safe_softmax, .expand = expand_softmax(Softmax::Safe)};
-  table["_softmax_backward_data"] = {.describe = softmax,
+  table["_softmax_backward_data"] = {.describe = softmax_backward,
                                      .expand = expand_softmax_backward(Softmax::Plain)};
   table["_log_softmax_backward_data"] = {.describe = softmax,
                                          .expand = expand_softmax_backward(Softmax::Log)};

@@ -47,12 +47,11 @@ FixReturns format_of(const char* operand) {
   };
 }
 
-/// A single volume can be channels-last too.
+/// The gradient of a single volume is channels-last if the incoming one is.
 void max_pool3d_backward(const Call& call, at::Device /*device*/, Stack& returns) {
-  const Tensor self = call.tensor("self");
-  if (self.dim() == 4 && !self.is_contiguous() && self.stride(0) == 1 &&
-      self.stride(1) > self.stride(2) && self.stride(2) > self.stride(3)) {
-    set_order(returns[0], {1, 2, 3, 0});
+  if (const Tensor grad = call.tensor("grad_output"); grad.dim() == 4) {
+    const bool is_last = !grad.is_contiguous() && grad.permute({1, 2, 3, 0}).is_contiguous();
+    set_order(returns[0], is_last ? std::vector<int64_t>{1, 2, 3, 0} : std::vector<int64_t>{0, 1, 2, 3});
   }
 }
 

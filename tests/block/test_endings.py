@@ -175,7 +175,10 @@ def refused_allocation(x):
     return torch.randn(1 << 20, device=x.device)
 
 
-@pytest.mark.parametrize("refused", [refused_read, refused_allocation])
+# A GPU's allocator cannot refuse, so there the block goes on and fails at its end.
+@pytest.mark.parametrize(
+    "refused", [refused_read, pytest.param(refused_allocation, marks=pytest.mark.cpu)]
+)
 @pytest.mark.parametrize("then", [None, NameError])
 @pytest.mark.parametrize("run", [wb.plan, lambda f, x, memory: wb.wrap(f, memory)(x)])
 def test_a_refusal_that_is_caught_still_ends_the_block(refused, then, run, device):

@@ -92,6 +92,7 @@ def test_a_step_that_splits_nothing_is_planned_and_gets_no_warning(recwarn):
     assert not recwarn
 
 
+@pytest.mark.cpu
 def test_a_step_with_no_axis_to_cut_is_checkpointed(tmp_path):
     def step(weights, x):
         hidden = wb.split(x)

@@ -78,6 +78,7 @@ def test_spilling_replaces_recomputing_and_leaves_no_file(dim, tmp_path):
     assert len(os.listdir("/dev/fd")) == descriptors
 
 
+@pytest.mark.cpu
 def test_a_full_disk_is_an_error_that_undoes_the_step(tmp_path):
     model, x = normalised(8), torch.randn(2048, 128, dtype=torch.float64)
     untouched = copy.deepcopy(model)
@@ -98,20 +99,15 @@ def test_a_full_disk_is_an_error_that_undoes_the_step(tmp_path):
 
 
 @pytest.mark.cpu
-def test_spilling_to_the_host_needs_a_gpu(device):
-    model = normalised(8).to(device)
-    x, expected = torch.randn(4096, 128, dtype=torch.float64, device=device), copy.deepcopy(model)
-    if x.is_cpu:
-        with pytest.raises(ValueError, match="Name a folder"), wb.budget(spill="host"):
-            step(model, x)
-    else:
-        step(expected, x)
-        with wb.budget(4 * MIB, spill="host") as run:
-            step(model, x)
-        assert run.report.spilled_bytes > 0
-    assert_same_state(model, expected)
+def test_spilling_to_the_host_needs_a_gpu():
+    model, x = normalised(8), torch.randn(4096, 128, dtype=torch.float64)
+    untouched = copy.deepcopy(model)
+    with pytest.raises(ValueError, match="Name a folder"), wb.budget(spill="host"):
+        step(model, x)
+    assert_same_state(model, untouched)
 
 
+@pytest.mark.cpu
 def test_a_costly_plan_warns_once_and_its_advice_holds(tmp_path):
     model, x = normalised(12), torch.randn(1024, 128, dtype=torch.float64)
     with warnings.catch_warnings(record=True) as caught:
