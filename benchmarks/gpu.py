@@ -32,7 +32,9 @@ class Recurrent(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, dropout: float) -> None:
         super().__init__()
-        layers = (nn.TransformerEncoderLayer(512, 8, 2048, dropout, batch_first=True) for _ in "abcd")
+        layers = (
+            nn.TransformerEncoderLayer(512, 8, 2048, dropout, batch_first=True) for _ in "abcd"
+        )
         self.layers = nn.Sequential(*layers)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -56,7 +58,9 @@ WORKLOADS = {
     "MLP from the host": Workload(WIDE, (1 << 15, 1024), shrink=4, on_host=True),
     "ResNet-18": Workload(functools.partial(ResNet, 18), (512, 3, 224, 224), 2, autocast=True),
     "encoder": Workload(functools.partial(Encoder, 0.0), (128, 1024, 512), autocast=True),
-    "encoder with dropout": Workload(functools.partial(Encoder, 0.1), (128, 1024, 512), autocast=True),
+    "encoder with dropout": Workload(
+        functools.partial(Encoder, 0.1), (128, 1024, 512), autocast=True
+    ),
     "LSTM": Workload(Recurrent, (2048, 128, 256)),
     "LSTM under autocast": Workload(Recurrent, (2048, 128, 256), autocast=True),
 }
@@ -126,7 +130,9 @@ def main() -> None:
         peak = peak_bytes(steps.budgeted)
         torch.cuda.synchronize()
         ways = {"budgeted": steps.budgeted, "loop": steps.loop, "plain": steps.plain}
-        times = median_seconds({k: functools.partial(finished, v) for k, v in ways.items()}, args.rounds)
+        times = median_seconds(
+            {k: functools.partial(finished, v) for k, v in ways.items()}, args.rounds
+        )
         ratios = " | ".join(f"{times['budgeted'] / times[peer]:.2f}" for peer in ("loop", "plain"))
         print(f"| {name} | {steps.budget // MIB} | {peak // MIB} | {ratios} |", flush=True)
 

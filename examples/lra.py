@@ -9,6 +9,7 @@ last two use a stand-in that needs no download.
 """
 
 import argparse
+import bisect
 import itertools
 import sys
 import time
@@ -115,16 +116,17 @@ class Classifier(nn.Module):
         return self.head(x[:, 0])  # type: ignore[no-any-return]
 
 
-def least_budget(plan: Callable[[int], wb.Report]) -> int:
-    """A refusal names what is known to be needed so far, so it may take a few to find the end."""
-    budget = MIB
-    while True:
+def least_mebibytes(plan: Callable[[int], wb.Report]) -> int:
+    """What a refusal asks for is enough, but a little less may do."""
+
+    def needed(mebibytes: int) -> int:
         try:
-            plan(budget)
+            plan(mebibytes * MIB)
         except wb.BudgetError as error:
-            budget = -(-max(error.needed_bytes, budget + 1) // MIB) * MIB
-        else:
-            return budget
+            return -(-error.needed_bytes // MIB)
+        return mebibytes
+
+    return bisect.bisect_left(range(needed(1)), True, lo=1, key=lambda size: needed(size) == size)
 
 
 def run(args: argparse.Namespace, task: Task) -> None:
@@ -147,7 +149,7 @@ def run(args: argparse.Namespace, task: Task) -> None:
 
         weights = sum(parameter.nbytes for parameter in model.parameters())
         print(f"Weights and optimizer state, outside the budget: {3 * weights / MIB:.0f} MiB")
-        print(f"The least budget for a step: {least_budget(plan) // MIB} MiB\n")
+        print(f"The least budget for a step: {least_mebibytes(plan)} MiB\n")
         print(plan(args.memory))
         return
 

@@ -146,8 +146,8 @@ class FunctionMode(TorchFunctionMode):
         """Code from outside PyTorch may read any data. It is followed, or else given real data."""
         can_follow = (
             hasattr(torch.overrides, "redispatch_function")
-            # That would also skip the handlers of other modes, and of tensor subclasses. The mode of
-            # a default device has none for foreign code.
+            # That would also skip the handlers of other modes, and of tensor subclasses. The mode
+            # of a default device has none for foreign code.
             and all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
             and all(kind is Tensor for kind in kinds)
         )

@@ -33,8 +33,10 @@ class Listener final : public profiler::ProfilerStateBase {
 
 }  // namespace
 
-AllocationProbe::AllocationProbe(c10::Device device, std::shared_ptr<std::atomic<int64_t>> peak, bool hides_profiler) {
-  if (hides_profiler || c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PROFILER_STATE) == nullptr) {
+AllocationProbe::AllocationProbe(c10::Device device, std::shared_ptr<std::atomic<int64_t>> peak,
+                                 bool hides_profiler) {
+  if (hides_profiler ||
+      c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PROFILER_STATE) == nullptr) {
     installed_ = std::make_shared<c10::DebugInfoGuard>(
         c10::DebugInfoKind::PROFILER_STATE, std::make_shared<Listener>(device, std::move(peak)));
   }

@@ -17,7 +17,7 @@ class AllocationProbe {
  public:
   /// While it lives, it raises `peak` to the bytes that the process has on the device.
   AllocationProbe(c10::Device device, std::shared_ptr<std::atomic<int64_t>> peak,
- bool hides_profiler = false);
+                  bool hides_profiler = false);
 
  private:
   std::shared_ptr<const void> installed_;

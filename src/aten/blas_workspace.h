@@ -1,7 +1,7 @@
 #pragma once
 
-// cuBLAS works in a buffer of up to 32 MiB from PyTorch's allocator. PyTorch 2.11 keeps one for each
-// thread and stream, from the first product on. Later releases take one for each call.
+// cuBLAS works in a buffer of up to 32 MiB from PyTorch's allocator. PyTorch 2.11 keeps one for
+// each thread and stream, from the first product on. Later releases take one for each call.
 
 #include <c10/core/Device.h>
 

@@ -1,8 +1,8 @@
 #include "block/launcher.h"
 
-#include "aten/blas_workspace.h"
 #include <mutex>
 
+#include "aten/blas_workspace.h"
 #include "aten/internals.h"
 
 namespace wholebatch {

@@ -7,9 +7,8 @@
 //
 // - If the maximum is held, it is forgotten and found again.
 // - If it has left the graph, as a number or through NumPy, it cannot be. So it is found in
-// cautious
-//   micro-batches, and an evaluation that compares those values with something from outside the
-//   graph takes the same ones.
+//   cautious micro-batches, and an evaluation that compares those values with something from
+//   outside the graph takes the same ones.
 
 #include <optional>
 

@@ -32,7 +32,8 @@ struct Hash {
       add(std::ssize(value.toListRef()));
       std::ranges::for_each(value.toListRef(), [&](const auto& item) { add_value(item); });
     } else if (value.isTensor() && value.toTensor().defined()) {
-      add(static_cast<int64_t>(checksums(value.toTensor())[0]));  // A number that Python has wrapped.
+      add(static_cast<int64_t>(
+          checksums(value.toTensor())[0]));  // A number that Python has wrapped.
     } else if (value.isInt() || value.isBool()) {
       add(value.toScalar().toLong());
     } else if (value.isDouble() || value.isComplexDouble()) {

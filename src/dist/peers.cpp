@@ -136,7 +136,8 @@ void Peers::compare(const passes::Extract& step, const plan::Plan& plan,
     const ir::Signature& producer = trace_.graph().producer(leaves[i]);
     if (producer.kind == Kernel::Kind::Input && !own_rows_.contains(leaves[i])) {
       const at::Tensor& data = bindings.leaves[i].tensor;
-      places[i] = known.try_emplace({data.const_data_ptr(), producer.id}, distinct.size()).first->second;
+      places[i] =
+          known.try_emplace({data.const_data_ptr(), producer.id}, distinct.size()).first->second;
       distinct.resize(known.size() + 1, data);
     }
   }

@@ -7,8 +7,8 @@
 #include <ATen/ops/batch_norm_backward_reduce.h>
 #include <ATen/ops/batch_norm_elemt.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/ones.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
@@ -187,11 +187,10 @@ Tensor input_grad_kernel(const Tensor& grad, const Tensor& input, const Tensor& 
   }
   if (has_aten_halves(input.device())) {
     // It takes counts of 32 bits, so it gets means and a count of one.
-    return at::batch_norm_backward_elemt(formatted(grad, input), formatted(input, input),
-                                         mean.contiguous(), invstd.contiguous(),
-                                         like_mean(weight, mean), bias_sum / count,
-                                         (weight_sum / invstd).div_(count),
-                                         at::ones({1}, input.options().dtype(at::kInt)));
+    return at::batch_norm_backward_elemt(
+        formatted(grad, input), formatted(input, input), mean.contiguous(), invstd.contiguous(),
+        like_mean(weight, mean), bias_sum / count, (weight_sum / invstd).div_(count),
+        at::ones({1}, input.options().dtype(at::kInt)));
   }
   const Tensor scale = present(weight) ? invstd * weight.value() : invstd;
   const Tensor slope = weight_sum * invstd / count;

@@ -56,7 +56,8 @@ std::string compile(const char* source, int device) {
   const Library nvrtc(c10::str("libnvrtc.so.", cuda_release()));
   void* program = nullptr;
   nvrtc.call("nvrtcCreateProgram", &program, source, "wholebatch.cu", 0, nullptr, nullptr);
-  const auto destroy = c10::make_scope_exit([&] { nvrtc.try_call("nvrtcDestroyProgram", &program); });
+  const auto destroy =
+      c10::make_scope_exit([&] { nvrtc.try_call("nvrtcDestroyProgram", &program); });
   const auto fetch = [&](const std::string& what) {
     size_t size = 0;
     nvrtc.call((what + "Size").c_str(), program, &size);
@@ -94,7 +95,8 @@ void* CudaKernel::function_for(c10::Device device) {
       entry->second = function;
     }
   } catch (const c10::Error& error) {
-    TORCH_WARN("wholebatch: ", name_, " cannot be compiled for this GPU, so the CPU does its work, ",
+    TORCH_WARN("wholebatch: ", name_,
+               " cannot be compiled for this GPU, so the CPU does its work, ",
                "which is slow. The cause: ", error.what_without_backtrace());
   }
   return entry->second;

@@ -221,7 +221,9 @@ double erfinv(double value) {
   return at::scalar_tensor(value, at::kDouble).erfinv_().item<double>();
 }
 float natural_log(float value) { return at::scalar_tensor(value, at::kFloat).log_().item<float>(); }
-double natural_log(double value) { return at::scalar_tensor(value, at::kDouble).log_().item<double>(); }
+double natural_log(double value) {
+  return at::scalar_tensor(value, at::kDouble).log_().item<double>();
+}
 
 void draw(const at::Tensor& self, int64_t key, Distribution distribution, double a, double b) {
   static const auto op = find_op("wholebatch::draw_", draw_kernel);

@@ -1,12 +1,13 @@
-// Attention with dropout on a GPU. The mask of a fused kernel depends on the piece that it is given,
-// so these compute attention by its definition, with a counter-based mask. They take a tile of
-// queries at a time and keep nothing: backward computes the weights and the mask again.
+// Attention with dropout on a GPU. The mask of a fused kernel depends on the piece that it is
+// given, so these compute attention by its definition, with a counter-based mask. They take a tile
+// of queries at a time and keep nothing: backward computes the weights and the mask again.
+
+#include "kernels/dropout_attention.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/_softmax_backward_data.h>
-
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mul.h>
@@ -17,7 +18,6 @@
 #include <limits>
 
 #include "kernels/direct.h"
-#include "kernels/dropout_attention.h"
 #include "kernels/support.h"
 
 namespace wholebatch::ops {
@@ -198,8 +198,8 @@ Gradients backward_kernel(const Tensor& grad, const Tensor& query, const Tensor&
                           double rate, double scale, bool is_causal, int64_t diagonal, int64_t tile,
                           at::IntArrayRef window, bool wants_bias_grad) {
   return differentiate(
-      {query, key, value, bias, seed.toLong(), rate, scale, is_causal, diagonal, tile, window}, grad,
-      wants_bias_grad);
+      {query, key, value, bias, seed.toLong(), rate, scale, is_causal, diagonal, tile, window},
+      grad, wants_bias_grad);
 }
 
 }  // namespace

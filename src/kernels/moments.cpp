@@ -189,7 +189,8 @@ at::Tensor moments(const at::Tensor& self, at::IntArrayRef dims) {
 }
 
 int64_t moments_workspace(const at::Tensor& self, at::IntArrayRef dims) {
-  return suits_aten(self, dims) || keeps_only_channels(self, dims) || has_samples_as_rows(self, dims)
+  return suits_aten(self, dims) || keeps_only_channels(self, dims) ||
+                 has_samples_as_rows(self, dims)
              ? 0
              : self.numel() * static_cast<int64_t>(c10::elementSize(deviation_dtype(self)));
 }

@@ -26,7 +26,8 @@ struct Sizes {
         input(list.at(5)) {}
 
   static std::array<int64_t, 6> of(const Rnn& rnn) {
-    return {rnn.mode, rnn.hidden_size, rnn.proj_size, rnn.layers, rnn.directions, rnn.input.size(2)};
+    return {rnn.mode,   rnn.hidden_size, rnn.proj_size,
+            rnn.layers, rnn.directions,  rnn.input.size(2)};
   }
 
   int64_t per_unit(at::TensorList weights) const {
@@ -58,8 +59,8 @@ Tensor flatten_kernel(at::TensorList weights, at::IntArrayRef list, int64_t nume
   Tensors aliases;
   std::ranges::transform(weights, std::back_inserter(aliases),
                          [](const Tensor& weight) { return weight.contiguous().alias(); });
-  return at::_cudnn_rnn_flatten_weight(aliases, sizes.per_unit(weights), sizes.input,
-                                       sizes.mode, sizes.hidden, sizes.projected, sizes.layers,
+  return at::_cudnn_rnn_flatten_weight(aliases, sizes.per_unit(weights), sizes.input, sizes.mode,
+                                       sizes.hidden, sizes.projected, sizes.layers,
                                        /*batch_first=*/false, sizes.directions == 2);
 }
 

@@ -185,7 +185,8 @@ class Measurer {
         add_op(step.id);
       } else {
         note_peak(0);
-        add_cost(static_cast<double>(program_.slots[step.id].bytes) / device_of(program_.device).spill_bytes_per_second);
+        add_cost(static_cast<double>(program_.slots[step.id].bytes) /
+                 device_of(program_.device).spill_bytes_per_second);
       }
       if (plan_.least_bytes > most_bytes() || plan_.cost > goal_.cost) {
         return false;

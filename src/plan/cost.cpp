@@ -19,7 +19,8 @@ OpCost cost_of(const Program& program, OpId id) {
   if (op.kind != Op::Kind::Compute && op.kind != Op::Kind::Gather && op.kind != Op::Kind::Term) {
     return {};
   }
-  OpCost cost{op.signature != nullptr ? work_of(*op.signature) : 0, device_of(program.device).seconds_per_call};
+  OpCost cost{op.signature != nullptr ? work_of(*op.signature) : 0,
+              device_of(program.device).seconds_per_call};
   const auto operands = program.operands[id];
   for (size_t i = 0; i < operands.size(); ++i) {
     if (operands[i] != kNone && (op.signature == nullptr || !op.signature->uploads)) {
@@ -48,7 +49,8 @@ double work_of(const Signature& signature) {
   const Signature::Result& first = signature.results[0];
   const Device& device = device_of(first.device);
   const bool is_half = first.geometry.itemsize < static_cast<int64_t>(sizeof(float));
-  double work = signature.flops / (is_half ? device.half_flops_per_second : device.flops_per_second);
+  double work =
+      signature.flops / (is_half ? device.half_flops_per_second : device.flops_per_second);
   for (const Signature::Result& result : signature.results) {
     work += signature.uploads ? spill_traffic(result) : traffic(result);
   }

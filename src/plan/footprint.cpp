@@ -78,7 +78,8 @@ Footprint working_set(const Program& program, OpId id, Footprint share,
       total += part_of(program, result.bytes, result.split ? share : kAll);
     }
     if (result.total != kNone && result.type().sum_itemsize > 0) {
-      total += part_of(program, program.slots[result.total].accumulator_bytes(), kAll);  // Its wide copy.
+      total += part_of(program, program.slots[result.total].accumulator_bytes(),
+                       kAll);  // Its wide copy.
     }
   }
   return total;
@@ -203,7 +204,8 @@ Footprint Surveyor::transient(Step step, Footprint share, std::span<const SlotId
     const bool on_disk = step.action == Action::Spill || step.action == Action::Fetch;
     Footprint size = step.arrives() ? pieces_[step.id] : Footprint{};
     if (on_disk && !slot.type().geometry.rows_are_outermost(slot.split)) {
-      size += part_of(program_, slot.bytes, share);  // On disk the rows are outermost, which takes a copy.
+      size += part_of(program_, slot.bytes,
+                      share);  // On disk the rows are outermost, which takes a copy.
     }
     return size;
   }
@@ -214,7 +216,8 @@ Footprint Surveyor::transient(Step step, Footprint share, std::span<const SlotId
       continue;
     }
     if (is_cropped(step.id, input, share)) {
-      copies += part_of(program_, program_.slots[input].bytes, {shares_[input].fixed, share.per_row});
+      copies +=
+          part_of(program_, program_.slots[input].bytes, {shares_[input].fixed, share.per_row});
     } else if (pieces_[input].per_row > 0 && std::ranges::find(dying, input) != dying.end()) {
       reusable.push_back(input);
     }

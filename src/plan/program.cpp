@@ -303,7 +303,9 @@ Lists::Lists(const Lists& lists, int32_t count) : starts_(count + 1), items_(lis
 
 int64_t Slot::accumulator_bytes() const {
   const int64_t itemsize = type().sum_itemsize;
-  return itemsize > 0 && bytes > 0 ? device_of(type().device).allocated(type().geometry.numel() * itemsize) : bytes;
+  return itemsize > 0 && bytes > 0
+             ? device_of(type().device).allocated(type().geometry.numel() * itemsize)
+             : bytes;
 }
 
 Program make_program(const passes::CutGraph& graph, int device, bool shares_totals) {

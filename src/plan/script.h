@@ -60,8 +60,8 @@ class ScriptWriter {
   uint32_t sight_ = 0;
 };
 
-/// Whether a step of a sweep brings a micro-batch from outside the device that is there already, and
-/// so can be asked for early.
+/// Whether a step of a sweep brings a micro-batch from outside the device that is there already,
+/// and so can be asked for early.
 bool can_start_early(const Program& program, Step step);
 
 /// Calls `touch(slot, is_new)` for each split slot that a step of a sweep reads or makes.

@@ -98,8 +98,8 @@ class Storages {
 
   /// Call before memory is changed at once. Copies what the graph reads or a failure must restore.
   void protect(Tracked& tracked, ir::Span span);
-  /// Has the graph read a copy of this stretch of an accelerator's memory, whose pointer is in other
-  /// hands. On the host a checksum does, which here would be a wait.
+  /// Has the graph read a copy of this stretch of an accelerator's memory, whose pointer is in
+  /// other hands. On the host a checksum does, which here would be a wait.
   void snapshot(const Tracked& tracked, ir::Span span);
   /// As `protect`, before a storage gets other memory.
   void protect_whole(Tracked& tracked);

@@ -1,5 +1,5 @@
-// The fused attention kernels. They are cut along the batch, the heads and the queries. With dropout
-// their masks would depend on the cut, so the engine's own operators take their place.
+// The fused attention kernels. They are cut along the batch, the heads and the queries. With
+// dropout their masks would depend on the cut, so the engine's own operators take their place.
 
 #include "kernels/attention.h"
 
@@ -218,8 +218,8 @@ void fix_cpu_attention(const Call& /*call*/, at::Device /*device*/, Stack& retur
 // Besides its output, a GPU kernel returns log-sum-exps and the state of its generator, whose
 // shapes, dtypes and devices vary with the kernel and the version. Only its own backward reads
 // them. A recorded call returns the log-sum-exps in one shape for all kernels, and no state.
-// A call with dropout returns the key of its draw as the seed. Its offset is then of the dtype bool,
-// which is how its backward knows it.
+// A call with dropout returns the key of its draw as the seed. Its offset is then of the dtype
+// bool, which is how its backward knows it.
 
 /// Where a kernel returns the state of its generator: two tensors, from here on.
 size_t seed_return(const Call& call) { return call.op().schema().returns().size() == 4 ? 2 : 6; }

@@ -1,10 +1,11 @@
 #include "rules/builder.h"
 
-#include "aten/blas_workspace.h"
 #include <numeric>
 #include <ranges>
 #include <set>
 #include <utility>
+
+#include "aten/blas_workspace.h"
 
 namespace wholebatch::rules {
 namespace {

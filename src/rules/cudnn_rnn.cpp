@@ -1,8 +1,8 @@
 // cuDNN's recurrent networks run a micro-batch at a time.
 //
-// cuDNN draws its dropout masks from a state of its own, by the shape of the call. So a network with
-// dropout runs layer by layer, with counter-based masks in between. Its forward returns only those
-// masks for its backward, which records the layers again.
+// cuDNN draws its dropout masks from a state of its own, by the shape of the call. So a network
+// with dropout runs layer by layer, with counter-based masks in between. Its forward returns only
+// those masks for its backward, which records the layers again.
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
@@ -64,7 +64,8 @@ bool is_well_formed(const ops::Rnn& rnn) {
   };
   return rnn.input.dim() == 3 && rnn.input.numel() > 0 &&
          std::ranges::all_of(rnn.weights, is_like_input) &&
-         rnn.weights.at(0).numel() == ops::gates_of(rnn.mode) * rnn.hidden_size * rnn.input.size(2) &&
+         rnn.weights.at(0).numel() ==
+             ops::gates_of(rnn.mode) * rnn.hidden_size * rnn.input.size(2) &&
          is_state(rnn.hx, rnn.proj_size > 0 ? rnn.proj_size : rnn.hidden_size) &&
          (!rnn.cx || is_state(*rnn.cx, rnn.hidden_size));
 }

@@ -78,7 +78,8 @@ std::optional<Parameters> integers(const Call& call) {
   if (!call.has("to")) {
     return std::nullopt;
   }
-  return Parameters{Distribution::Integer, call.has("from") ? call.number("from") : 0, call.number("to")};
+  return Parameters{Distribution::Integer, call.has("from") ? call.number("from") : 0,
+                    call.number("to")};
 }
 
 /// PyTorch defines the functional forms as an empty tensor and a draw into it. Doing the same here

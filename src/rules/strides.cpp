@@ -51,7 +51,8 @@ FixReturns format_of(const char* operand) {
 void max_pool3d_backward(const Call& call, at::Device /*device*/, Stack& returns) {
   if (const Tensor grad = call.tensor("grad_output"); grad.dim() == 4) {
     const bool is_last = !grad.is_contiguous() && grad.permute({1, 2, 3, 0}).is_contiguous();
-    set_order(returns[0], is_last ? std::vector<int64_t>{1, 2, 3, 0} : std::vector<int64_t>{0, 1, 2, 3});
+    set_order(returns[0],
+              is_last ? std::vector<int64_t>{1, 2, 3, 0} : std::vector<int64_t>{0, 1, 2, 3});
   }
 }
 

@@ -91,9 +91,10 @@ const Table& table() {
   static const Table& table = *[] {
     auto* filled = new Table;
     for (const auto add :
-         {add_pointwise, add_factories, add_movement, add_indexing, add_reductions, add_products,
-          add_linalg, add_layers, add_attention, add_recurrent, add_cudnn_rnn, add_softmax, add_norms, add_losses,
-          add_random, add_sliding, add_direct, add_checks, add_heap, add_strides}) {
+         {add_pointwise, add_factories, add_movement, add_indexing,  add_reductions,
+          add_products,  add_linalg,    add_layers,   add_attention, add_recurrent,
+          add_cudnn_rnn, add_softmax,   add_norms,    add_losses,    add_random,
+          add_sliding,   add_direct,    add_checks,   add_heap,      add_strides}) {
       add(*filled);
     }
     filled->finish();

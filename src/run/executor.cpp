@@ -214,7 +214,8 @@ class Executor final : private Wholes {
         if (++early != early_steps_.end()) {
           arriving_ = start(script.steps[*early], cover_of(*early).made);
         } else if (left > 0 && covers == nullptr) {
-          arriving_ = start(script.steps[early_steps_[0]], {rows_.end(), std::min(left, rows_.count)});
+          arriving_ =
+              start(script.steps[early_steps_[0]], {rows_.end(), std::min(left, rows_.count)});
         }
         State& state = states_[step.runs_op() ? program_.ops[step.id].first_result : step.id];
         state.piece = present->finish();

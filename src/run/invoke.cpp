@@ -205,7 +205,8 @@ class Invoker {
                                 ? kernel_.results[0].geometry
                                 : ir::contiguous(call_.operand_types[operand].geometry.sizes, 1);
     for (const ir::Slice& slice : invocation_.slices) {
-      const ir::Layout layout = operand < 0 ? slice.result_layout(0) : slice.operand_layout(operand);
+      const ir::Layout layout =
+          operand < 0 ? slice.result_layout(0) : slice.operand_layout(operand);
       const int64_t row = geometry.strides[layout.dim] * layout.inner;
       window.insert(window.end(),
                     {slice.rows.begin * row, slice.rows.count * row, layout.rows * row});

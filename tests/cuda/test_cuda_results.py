@@ -167,7 +167,9 @@ def test_a_write_by_pointer_does_not_change_what_was_read_before():
         def __init__(self, tensor):
             self.__cuda_array_interface__ = tensor.__cuda_array_interface__
 
-    x, scale, zeros = (torch.tensor(v, device="cpu").cuda() for v in ([1.0] * 4, [2.0] * 4, [0.0] * 4))
+    x, scale, zeros = (
+        torch.tensor(v, device="cpu").cuda() for v in ([1.0] * 4, [2.0] * 4, [0.0] * 4)
+    )
     with wb.budget(micro_batch=2):
         before = wb.keep(scale.clone()), wb.keep(wb.split(x) * scale)
         pointer = Pointer(scale)
@@ -190,11 +192,15 @@ def test_spills_to_the_host_come_back_as_they_left(float64):
     def step(model, x):
         model(wb.split(x)).square().mean().backward()
 
-    model = nn.Sequential(*(m for _ in range(6) for m in (nn.Linear(512, 512), nn.BatchNorm1d(512))))
+    model = nn.Sequential(
+        *(m for _ in range(6) for m in (nn.Linear(512, 512), nn.BatchNorm1d(512)))
+    )
     spilled = []
     for seed in range(8):
         with random_plans(seed):
-            spilled.append(assert_exact(step, model, torch.randn(2048, 512), spill="host").spilled_bytes)
+            spilled.append(
+                assert_exact(step, model, torch.randn(2048, 512), spill="host").spilled_bytes
+            )
     assert any(spilled)
 
 

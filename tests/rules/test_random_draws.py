@@ -161,9 +161,7 @@ def test_draws_that_owe_nothing_to_the_batch_are_those_of_plain_pytorch(device):
     [(0, 0.3, 0), (1, -1, 2), (2, 1, 2), (3, 2, 0), (4, 3, 10)],
     ids=["bernoulli", "uniform", "normal", "exponential", "integer"],
 )
-def test_the_kernel_of_a_gpu_gives_the_numbers_of_the_cpu(
-    distribution, window, dtype, device
-):
+def test_the_kernel_of_a_gpu_gives_the_numbers_of_the_cpu(distribution, window, dtype, device):
     def numbers(where, as_gpu):
         out = torch.empty(6, 500, dtype=dtype, device=where)
         return torch.ops.wholebatch.draw_(out, -(2**62) + 12345, *distribution, window, as_gpu)

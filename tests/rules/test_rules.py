@@ -177,7 +177,9 @@ def test_attention_with_dropout_has_the_gradients_of_its_own_mask(
         rest = () if kernel == "flash" else (bias, True)
         returns = op(*wb.split((query, key, value)), *rest, 0.25, is_causal)
         grads = torch.autograd.grad(returns[0], leaves, weights)
-        output, seed, grads = wb.keep((returns[0], returns[2 if kernel == "efficient" else 6], grads))
+        output, seed, grads = wb.keep(
+            (returns[0], returns[2 if kernel == "efficient" else 6], grads)
+        )
 
     scores = query @ key.repeat_interleave(2, 1).mT / math.sqrt(3) + bias
     kept = torch.ops.wholebatch.draw_(torch.empty(scores.shape), seed.item(), 0, 0.75, 0, [], False)

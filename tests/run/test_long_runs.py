@@ -18,7 +18,10 @@ import wholebatch as wb
 STATUS = Path("/proc/self/status")
 MIB = 1 << 20
 
-pytestmark = [pytest.mark.cpu, pytest.mark.skipif(not STATUS.exists(), reason="reads the resident set from /proc")]
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(not STATUS.exists(), reason="reads the resident set from /proc"),
+]
 
 
 def resident_bytes(field="VmRSS"):

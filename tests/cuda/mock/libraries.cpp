@@ -80,7 +80,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatmulPreference_t, int,
-                                              cublasLtMatmulHeuristicResult_t* results, int* count) {
+                                              cublasLtMatmulHeuristicResult_t* results,
+                                              int* count) {
   *results = {};
   *count = 1;
   return CUBLAS_STATUS_SUCCESS;
@@ -92,7 +93,9 @@ cudnnStatus_t cudnnCreate(cudnnHandle_t* out) { return answer(out, mock::new_han
 cudnnStatus_t cudnnCreateTensorDescriptor(cudnnTensorDescriptor_t* out) {
   return answer(out, new cudnnTensorStruct);
 }
-cudnnStatus_t cudnnDestroyTensorDescriptor(cudnnTensorDescriptor_t tensor) { return discard(tensor); }
+cudnnStatus_t cudnnDestroyTensorDescriptor(cudnnTensorDescriptor_t tensor) {
+  return discard(tensor);
+}
 
 cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t out, cudnnDataType_t type,
                                          int rank, const int* sizes, const int* strides) {
@@ -153,14 +156,18 @@ cudnnStatus_t cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(
     cudnnActivationDescriptor_t, size_t* bytes) {
   return answer(bytes, 0);
 }
-cudnnStatus_t cudnnGetBatchNormalizationBackwardExWorkspaceSize(
-    cudnnHandle_t, cudnnBatchNormMode_t, cudnnBatchNormOps_t, Tensor, Tensor, Tensor, Tensor, Tensor,
-    Tensor, cudnnActivationDescriptor_t, size_t* bytes) {
+cudnnStatus_t cudnnGetBatchNormalizationBackwardExWorkspaceSize(cudnnHandle_t, cudnnBatchNormMode_t,
+                                                                cudnnBatchNormOps_t, Tensor, Tensor,
+                                                                Tensor, Tensor, Tensor, Tensor,
+                                                                cudnnActivationDescriptor_t,
+                                                                size_t* bytes) {
   return answer(bytes, 0);
 }
-cudnnStatus_t cudnnGetBatchNormalizationTrainingExReserveSpaceSize(
-    cudnnHandle_t, cudnnBatchNormMode_t, cudnnBatchNormOps_t, cudnnActivationDescriptor_t, Tensor,
-    size_t* bytes) {
+cudnnStatus_t cudnnGetBatchNormalizationTrainingExReserveSpaceSize(cudnnHandle_t,
+                                                                   cudnnBatchNormMode_t,
+                                                                   cudnnBatchNormOps_t,
+                                                                   cudnnActivationDescriptor_t,
+                                                                   Tensor, size_t* bytes) {
   return answer(bytes, 0);
 }
 
@@ -170,17 +177,21 @@ cudnnStatus_t cudnnCreateDropoutDescriptor(cudnnDropoutDescriptor_t* out) {
   static void* const handle = mock::new_handle();
   return answer(out, handle);
 }
-cudnnStatus_t cudnnDropoutGetStatesSize(cudnnHandle_t, size_t* bytes) { return answer(bytes, 1 << 20); }
+cudnnStatus_t cudnnDropoutGetStatesSize(cudnnHandle_t, size_t* bytes) {
+  return answer(bytes, 1 << 20);
+}
 
-cudnnStatus_t cudnnCreateRNNDescriptor(cudnnRNNDescriptor_t* out) { return answer(out, new cudnnRNNStruct); }
+cudnnStatus_t cudnnCreateRNNDescriptor(cudnnRNNDescriptor_t* out) {
+  return answer(out, new cudnnRNNStruct);
+}
 cudnnStatus_t cudnnDestroyRNNDescriptor(cudnnRNNDescriptor_t rnn) { return discard(rnn); }
 
-cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t out, cudnnRNNAlgo_t, cudnnRNNMode_t cell,
-                                       cudnnRNNBiasMode_t, cudnnDirectionMode_t direction,
-                                       cudnnRNNInputMode_t, cudnnDataType_t type, cudnnDataType_t,
-                                       cudnnMathType_t, int32_t input, int32_t hidden,
-                                       int32_t projected, int32_t layers, cudnnDropoutDescriptor_t,
-                                       uint32_t) {
+cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t out, cudnnRNNAlgo_t,
+                                       cudnnRNNMode_t cell, cudnnRNNBiasMode_t,
+                                       cudnnDirectionMode_t direction, cudnnRNNInputMode_t,
+                                       cudnnDataType_t type, cudnnDataType_t, cudnnMathType_t,
+                                       int32_t input, int32_t hidden, int32_t projected,
+                                       int32_t layers, cudnnDropoutDescriptor_t, uint32_t) {
   const int directions = direction == CUDNN_BIDIRECTIONAL ? 2 : 1;
   *out = {1, directions, layers * directions, input, hidden, projected, 2};
   if (cell == CUDNN_LSTM || cell == CUDNN_GRU) {

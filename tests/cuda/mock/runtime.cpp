@@ -133,7 +133,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
   return answer(value, known.contains(attribute) ? known.at(attribute) : 1024);
 }
 
-cudaError_t cudaMalloc(void** out, size_t bytes) { return device().allocate(out, bytes, capacity()); }
+cudaError_t cudaMalloc(void** out, size_t bytes) {
+  return device().allocate(out, bytes, capacity());
+}
 
 cudaError_t cudaFree(void* address) {
   device().release(address);
@@ -156,7 +158,8 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* address) {
   const auto on_host = pinned().holds(address) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
-  return answer(out, cudaPointerAttributes{device().holds(address) ? cudaMemoryTypeDevice : on_host});
+  return answer(out,
+                cudaPointerAttributes{device().holds(address) ? cudaMemoryTypeDevice : on_host});
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
@@ -168,7 +171,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     return counted(Counter::Launches);
   }
   counted(Counter::BytesOnSideStreams, stream != nullptr ? bytes : 0);
-  return counted(kind == cudaMemcpyHostToDevice ? Counter::BytesToDevice : Counter::BytesToHost, bytes);
+  return counted(kind == cudaMemcpyHostToDevice ? Counter::BytesToDevice : Counter::BytesToHost,
+                 bytes);
 }
 
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
@@ -221,11 +225,8 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const voi
   return answer(blocks, 2);
 }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks,
-                                                                   const void* /*function*/,
-                                                                   int /*threads*/,
-                                                                   size_t /*shared*/,
-                                                                   unsigned /*flags*/) {
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
+    int* blocks, const void* /*function*/, int /*threads*/, size_t /*shared*/, unsigned /*flags*/) {
   return answer(blocks, 2);
 }
 
