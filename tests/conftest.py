@@ -24,6 +24,22 @@ def pytest_configure():
     os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUBLASLT_WORKSPACE_SIZE": "16"}
     paths = str(Path(__file__).parent), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if cuda_mock.is_active:
+        # To print a tensor, PyTorch counts its finite elements, and here gets any number at all.
+        torch._tensor_str._tensor_str = lambda tensor, _: f"{tensor.flatten()[:1].tolist()}, ..."
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    kind = torch.device(item.config.getoption("--device")).type
+    for marker, applies, reason in (
+        ("cuda", kind != "cuda", "it needs --device cuda"),
+        ("cpu", kind != "cpu", "it is about the CPU"),
+        ("counts", not cuda_mock.is_active, "only the CUDA mock counts launches and waits"),
+        ("values", cuda_mock.is_active, "the CUDA mock computes no values"),
+    ):
+        if applies and item.get_closest_marker(marker):
+            pytest.skip(reason)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -44,17 +60,9 @@ def pytest_runtest_call(item):
 def device(request):
     """The device that `--device` names. Each test has it as the default device, without TF32."""
     device = torch.device(request.config.getoption("--device"))
-    if request.node.get_closest_marker("cuda") and device.type != "cuda":
-        pytest.skip("it needs --device cuda")
-    if request.node.get_closest_marker("counts") and not cuda_mock.is_active:
-        pytest.skip("only the CUDA mock counts launches and waits")
-    if request.node.get_closest_marker("values") and cuda_mock.is_active:
-        pytest.skip("the CUDA mock computes no values")
     if device.type == "cpu":
         yield device
         return
-    if request.node.get_closest_marker("cpu"):
-        pytest.skip("it is about the CPU")
     torch.set_default_device(device)
     with full_precision():
         yield device

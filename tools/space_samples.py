@@ -85,7 +85,8 @@ def pad(rng, dims, mode):
 
 
 def interpolation(rng, dims, mode, antialias):
-    factor = rng.choice([1, 2, 2, 3, 4, 1 / 2, 1 / 3] if dims < 3 else [1, 2, 1 / 2])
+    factors = [1, 2, 2, 3, 4, 1 / 2, 1 / 3] if dims < 3 else [1, 2, 1 / 2]
+    factor = rng.choice(factors[1:] if "nearest" in mode else factors)  # That would be a copy.
     aligns = "linear" in mode and factor >= 1 and not antialias and rng.random() < 0.5
     options = {"mode": mode, "align_corners": aligns or None, "antialias": antialias}
     by_size = rng.random() < 0.5

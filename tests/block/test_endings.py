@@ -29,7 +29,7 @@ def global_state():
 def assert_a_block_works():
     with wb.budget(micro_batch=2):
         total = wb.split(torch.ones(5)).sum()
-    assert total == 5
+    assert_same(snapshot(total=total), {"total": torch.tensor(5.0)}, tolerance=0)
 
 
 @pytest.fixture(autouse=True)

@@ -328,7 +328,9 @@ def test_a_model_is_exact_in_a_quarter_of_its_plain_peak(build, device):
 @every_model
 def test_dropout_drawn_by_torch_is_exact(build, device):
     case = build(7, dropout=0.2)
-    options = {"micro_batch": 3, "strict": True, "random": "torch"}
+    # cuDNN draws an RNN's masks inside its kernel, which then has to run whole.
+    is_whole = device.type == "cuda" and build in (lstm, gru)
+    options = {"micro_batch": 3, "strict": not is_whole, "random": "torch"}
     assert_exact(case.step, *case.on(device), tolerance=case.tolerance, **options)
 
 

@@ -88,7 +88,7 @@ def count(h):
 
 
 def packed(h, layer):
-    sizes = (torch.tensor([4, 3, 2]) + 0 * count(h).cpu()).contiguous()
+    sizes = (torch.tensor([4, 3, 2], device="cpu") + 0 * count(h).cpu()).contiguous()
     torch.manual_seed(0)
     sequence = nn.utils.rnn.PackedSequence(h, sizes)
     return nn.utils.rnn.pad_packed_sequence(layer(6, 3).to(h.device)(sequence)[0])[0]
