@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+import cuda_mock
 import wholebatch as wb
 
 # In a template, {a} is the chosen tensor and {b} another that broadcasts with it, {c} has its
@@ -226,7 +227,7 @@ class Traits:
 
 def _permuted(tensor):
     """The same values, with the dimensions in a random order in memory."""
-    order = torch.randperm(tensor.dim()).tolist()
+    order = torch.randperm(tensor.dim(), device="cpu").tolist()
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
 
 
@@ -453,6 +454,6 @@ def write_program(seed, rows, shares=SHARES, *, fails=False):
             loss = names["loss"]
         except (*ERRORS, NameError, KeyError):
             continue
-        if loss.isfinite() or not Traits.of(seed).is_finite:
+        if cuda_mock.is_active or loss.isfinite() or not Traits.of(seed).is_finite:
             return source
     raise AssertionError(f"seed {seed} gives no program")

@@ -178,7 +178,7 @@ std::vector<at::Tensor> Launcher::launch(Evaluation& evaluation, const std::stri
       }
     } catch (const run::Overrun& overrun) {
       needed = overrun.needed() - account_.memory().used();
-      Overruns::get().add(evaluation.plan, room, *needed);
+      Overruns::get().add(evaluation.plan, room, needed);
     } catch (const c10::OutOfMemoryError&) {
       out_of_memory = std::current_exception();
       Overruns::get().add(evaluation.plan, room, std::nullopt);

@@ -51,7 +51,7 @@ Tensor formatted(const Tensor& tensor, const Tensor& input) {
 }
 
 OptionalTensor like_mean(const OptionalTensor& vector, const Tensor& mean) {
-  return present(vector) ? std::optional(vector->to(mean.scalar_type()).contiguous())
+  return present(vector) ? std::optional(vector.value().to(mean.scalar_type()).contiguous())
                          : std::nullopt;
 }
 

@@ -88,7 +88,7 @@ void* CudaKernel::function_for(c10::Device device) {
     if (is_new) {
       const std::string code = compile(source_, device.index());
       void* module = nullptr;
-      void* function = &module;  // Only a failure leaves it null.
+      void* function = this;  // Only a failure leaves it null.
       bind_context(device.index());
       driver().call("cuModuleLoadData", &module, code.data());
       driver().call("cuModuleGetFunction", &function, module, name_);

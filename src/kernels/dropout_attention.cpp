@@ -85,7 +85,7 @@ class Tile {
   Tensor find_weights() const {
     const Tensor scores = wide_product(queries, keys.mT());
     if (present(call_.bias)) {
-      by_head(scores).add_(part_of(*call_.bias));
+      by_head(scores).add_(part_of(call_.bias.value()));
     }
     if (call_.is_causal) {
       const Tensor future = at::ones({count_, seen_}, scores.options().dtype(at::kBool))
@@ -157,7 +157,8 @@ Gradients differentiate(const DropoutAttention& call, const Tensor& grad, bool w
   const Tensor query_grad = like(call.query);
   const Tensor key_grad = like(call.key);
   const Tensor value_grad = like(call.value);
-  Tensor bias_grad = wants_bias_grad ? call.bias->new_empty(call.bias->sizes()) : Tensor();
+  const Tensor bias = call.bias.value_or(Tensor());
+  Tensor bias_grad = wants_bias_grad ? bias.new_empty(bias.sizes()) : Tensor();
   if (grad.is_meta()) {
     return {query_grad, key_grad, value_grad, bias_grad};
   }

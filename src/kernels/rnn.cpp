@@ -43,11 +43,11 @@ struct Sizes {
 };
 
 Tensor fresh(const OptionalTensor& like) {
-  return present(like) ? like->new_empty(like->sizes()) : Tensor();
+  return present(like) ? like.value().new_empty(like.value().sizes()) : Tensor();
 }
 
 OptionalTensor dense(const OptionalTensor& tensor) {
-  return present(tensor) ? std::optional(tensor->contiguous()) : std::nullopt;
+  return present(tensor) ? std::optional(tensor.value().contiguous()) : std::nullopt;
 }
 
 /// cuDNN points the tensors that it is given at the new buffer, so it gets aliases.

@@ -54,6 +54,7 @@ std::shared_ptr<Kernel> along(int32_t dim, const TensorType& matrix, const Tenso
 std::shared_ptr<const ir::Graph> graph_of(const Kernel& part) {
   auto graph = std::make_shared<ir::Graph>();
   std::vector<ir::ValueId> leaves;
+  leaves.reserve(part.call.operand_types.size());
   for (const TensorType& type : part.call.operand_types) {
     leaves.push_back(graph->add_leaf(*input_kernel(type)));
   }

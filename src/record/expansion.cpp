@@ -48,6 +48,7 @@ class Parts {
 
   void add_call(const Kernel& part, const c10::FunctionSchema& schema, Stack& stack) {
     std::vector<ValueId> operands;
+    operands.reserve(part.call.operand_positions.size());
     for (const Position position : part.call.operand_positions) {
       operands.push_back(read(tensor_at(stack, position)));
     }

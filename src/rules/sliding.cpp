@@ -390,9 +390,9 @@ template <int kCount>
 void add_pools(Table& table) {
   const std::string dims = std::to_string(kCount) + "d";
   for (const std::string suffix : {"", "_backward"}) {
-    const std::string max = "max_pool" + dims + "_with_indices" + suffix;
-    const std::string adaptive_max = "adaptive_max_pool" + dims + suffix;
-    const std::string average = "avg_pool" + dims + suffix;
+    const std::string max = c10::str("max_pool", dims, "_with_indices", suffix);
+    const std::string adaptive_max = c10::str("adaptive_max_pool", dims, suffix);
+    const std::string average = c10::str("avg_pool", dims, suffix);
     const std::string adaptive_average = "_adaptive_" + average;
     table.slide({max.c_str()}, pool(kCount, /*averages=*/false));
     table.slide({average.c_str()}, pool(kCount, /*averages=*/true));

@@ -256,6 +256,7 @@ class Executor final : private Wholes {
   // See Note [Nesting].
   void run_body(const plan::Body& body) {
     std::vector<Data> leaves;
+    leaves.reserve(body.inputs.size());
     for (const plan::Body::Input& input : body.inputs) {
       leaves.push_back({program_.slots[input.slot].split ? load(input.slot, rows_, input.is_fetched)
                                                          : slice(input.slot, input.layout, rows_)});
