@@ -13,6 +13,7 @@ import bisect
 import itertools
 import sys
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -121,7 +122,8 @@ def least_mebibytes(plan: Callable[[int], wb.Report]) -> int:
 
     def needed(mebibytes: int) -> int:
         try:
-            plan(mebibytes * MIB)
+            with warnings.catch_warnings(action="ignore"):  # That so little memory costs time.
+                plan(mebibytes * MIB)
         except wb.BudgetError as error:
             return -(-error.needed_bytes // MIB)
         return mebibytes

@@ -238,6 +238,28 @@ def test_processes_with_unlike_plans_issue_the_same_collectives(processes, tmp_p
     assert len(set(collectives)) == 1
 
 
+def check_long_rows(group):
+    """Two processes cut inside their rows, each in its own way, and the third need not."""
+
+    def step(split, model, x):
+        hidden = model[1](model[0](split(x)).tanh().mT).mT
+        weights = (hidden @ hidden.mT / 16).softmax(-1)
+        return finish(model[2](weights @ hidden).square().mean())
+
+    model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), mlp(16, 256, 3))
+    memory = (4, 8, 256)[group.rank()] * MIB
+    with warnings.catch_warnings(action="ignore"):
+        report = assert_joined(
+            group, step, model, torch.randn(4, 1024, 8), shares=(2, 1, 1), memory=memory
+        )
+    assert report.peak_bytes <= memory
+    return any(sweep.depth > 0 for sweep in report.sweeps)
+
+
+def test_other_axes_nest_inside_the_batch(processes):
+    assert processes.run(check_long_rows, 3) == [True, True, False]
+
+
 def peak_of_batch_norm(group):
     model = nn.Sequential(nn.Linear(8, 256), nn.BatchNorm1d(256), nn.GELU(), nn.Linear(256, 3))
     report = assert_joined(

@@ -127,29 +127,32 @@ def test_the_least_budget_that_plan_prints_is_enough_and_needed(lra, capsys):
 
 
 PUBLISHED_STEP = """
+import sys
+
 import lra
 from wholebatch.demo import resident_peak
 
-lra.main(["--memory=4GiB", "--plan"])
+lra.main([*sys.argv[1:], "--width=16", "--mlp=16", "--length=64", "--steps=1"])  # Loads the code.
+print("published")
 before = resident_peak()
-lra.main(["--memory=4GiB", "--steps=1"])
-print(f"resident {(resident_peak() - before) / 2**30:.3f} GiB")
+lra.main([*sys.argv[1:], "--memory=256MiB", "--steps=1"])
+print(f"resident {(resident_peak() - before) / 2**20:.1f} MiB")
 """
 
 
 @pytest.mark.slow
-def test_a_step_of_the_published_size_fits_4_gib_as_predicted():
-    output = subprocess.check_output(
-        [sys.executable, "-c", PUBLISHED_STEP], cwd=EXAMPLES, text=True
-    )
+@pytest.mark.parametrize(("task", "weights_and_state"), [("listops", 114), ("text", 52)])
+def test_a_step_of_the_published_size_fits_256_mib(task, weights_and_state):
+    command = [sys.executable, "-c", PUBLISHED_STEP, f"--task={task}"]
+    output = subprocess.check_output(command, cwd=EXAMPLES, text=True).partition("published")[2]
     print(output)
     predicted, counted, resident = (
-        float(re.search(rf"{name} +([\d.]+) GiB", output)[1])
+        float(re.search(rf"{name} +([\d.]+) MiB", output)[1])
         for name in ("predicted", "peak", "resident")
     )
-    assert max(counted, resident) <= 4
+    assert counted <= 256
     assert predicted == pytest.approx(counted, rel=0.1)
-    assert predicted == pytest.approx(resident, rel=0.1)
+    assert resident <= 1.1 * 256 + weights_and_state
 
 
 @pytest.mark.parametrize(

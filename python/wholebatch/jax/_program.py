@@ -52,7 +52,8 @@ class Program:
         self.steps = plan.steps()
         self.roots = plan.roots()
         self.ops = [
-            Op(kind, None if cut is None else Cut(*cut), *rest) for kind, cut, *rest in plan.ops()
+            Op(kind, None if cut is None else Cut(*cut), operands, first_result, source)
+            for kind, cut, operands, first_result, source in plan.ops()
         ]
         self.slots = [
             Slot(op, value, tuple(shape), to_layout(split), total)
@@ -86,7 +87,7 @@ class Program:
 
     def outputs(self, steps: Steps) -> Steps:
         """What a sweep leaves behind: the slots that it keeps, gathers or combines."""
-        found = []
+        found: list[tuple[Action, int]] = []
         for action, index in steps:
             if action == Action.KEEP:
                 found.append((action, index))

@@ -205,7 +205,7 @@ class Piece:
         index = lax.iota(np.uint32, size)
         for _, _, rows, layout in reversed(self.levels):
             if layout and layout.dim == dim:
-                run, stride = np.uint32([rows.size * layout.inner, layout.rows * layout.inner])
+                run, stride = (np.uint32(n * layout.inner) for n in (rows.size, layout.rows))
                 if run < size:
                     index = lax.div(index, run) * stride + lax.rem(index, run)
                 index += lax.convert_element_type(rows.start, np.uint32) * np.uint32(layout.inner)
