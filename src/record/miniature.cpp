@@ -160,8 +160,14 @@ class Miniature {
     Stack arguments = call_.arguments();
     unshare_lists(arguments);
     for (const Slicing::SizeArgument size : whole_.slicing.size_arguments) {
-      TORCH_CHECK_NOT_IMPLEMENTED(size.operand >= 0, "the call names the shape of its result");
-      arguments[size.index] = sizes[size.operand][size.dim];
+      if (size.operand >= 0) {
+        arguments[size.index] = sizes[size.operand][size.dim];
+        continue;
+      }
+      // Pooling names only its sizes in space, which do not shrink.
+      TORCH_CHECK_NOT_IMPLEMENTED(
+          info_.entry->slides && arguments[size.index].toListRef().size() < sizes[0].size(),
+          "the call names the shape of its result");
     }
     for (int32_t operand = 0; operand < std::ssize(sizes); ++operand) {
       set_tensor_at(arguments, whole_.call.operand_positions[operand],
