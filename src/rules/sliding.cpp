@@ -80,12 +80,26 @@ void call_onednn(const c10::OperatorHandle& op, Stack& stack) {
       input.size(0) == 1 && c10::multiply_integers(input.sizes().slice(0, 4)) <= kSmallExample &&
       at::globalContext().userEnabledMkldnn()) {
     argument = input.to_mkldnn();
+    // With such an input ATen ignores the strides of the bias.
+    const Call call(op, stack);
+    if (call.has("bias")) {
+      stack[call.index("bias")] = call.tensor("bias").contiguous();
+    }
   }
   op.callBoxed(stack);
   if (const Tensor result = stack[0].toOptional<Tensor>().value_or(Tensor());
       result.defined() && result.is_mkldnn()) {
     stack[0] = result.to_dense();
   }
+}
+
+/// oneDNN cannot pad the result of a transposed convolution by a whole stride.
+bool pads_a_stride(const Builder& builder) {
+  return builder.flag("transposed") &&
+         std::ranges::any_of(std::views::iota(2, builder.operand_geometry(0).rank()), [&](int dim) {
+           return item_of(builder, "output_padding", dim - 2, 0) >=
+                  item_of(builder, "stride", dim - 2, 1);
+         });
 }
 
 /// The workspace of a large example is that of oneDNN. This makes it hold for the example's pieces.
@@ -95,7 +109,7 @@ void allow_for_thin_pieces(Builder& builder) {
   const auto& [x, element] = kernel.call.operand_types[input];
   const Tensor weight = builder.tensor("weight");
   if (element != Element{at::kFloat} || !at::hasMKLDNN() || kernel.flops == 0 ||
-      x.numel() / x.sizes[0] <= kSmallExample ||
+      x.numel() / x.sizes[0] <= kSmallExample || pads_a_stride(builder) ||
       weight.numel() == weight.size(0) * weight.size(1)) {
     return;
   }

@@ -96,3 +96,26 @@ def test_a_shifted_slice_passes_the_axis_on(name, rows, device):
         outcome = case.check(order, Axis(0, 1, 48), halos=True)
         takes_half = name == "of one row" and rows == 1  # That is no shift.
         assert order == 2 or takes_half or not outcome.whole_ops
+
+
+# Only float32 and examples of some size reach oneDNN. See Note [Thin pieces].
+THIN = {
+    "strided bias": lambda x, w, b: F.conv2d(x, w, b[:, 0]),
+    "bias added once": lambda x, w, b: F.conv2d(x, w, b[:, 0].clone()),
+    "padded by a stride": lambda x, w, b: F.conv_transpose2d(x, w, dilation=2, output_padding=1),
+}
+
+
+@pytest.mark.parametrize("name", THIN)
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_thin_piece_is_convolved_as_the_whole_is(name, trains):
+    def step(x, w, b):
+        loss = THIN[name](wb.split(x).tanh(), w, b).tanh().square().mean()
+        if trains:
+            loss.backward()
+        return loss
+
+    x, w, b = (torch.randn(size).float() / 3 for size in [(1, 8, 128, 32), (8, 8, 3, 3), (8, 2)])
+    for seed in range(12):
+        with random_plans(seed):
+            assert_exact(step, x, w.requires_grad_(trains), b.requires_grad_(trains))
