@@ -11,13 +11,15 @@ using Values = std::vector<ir::ValueId>;
 
 /// A part of the recorded graph, with the plan that computes it.
 struct Evaluation {
+  enum class Repeats : uint8_t { No, IfItFits, Always };
+
   /// In the recorded graph.
   Values roots;
   passes::Extract step;
   plan::Limits limits;
   std::shared_ptr<const plan::Plan> plan;
-  /// It must take the micro-batches of an earlier read. See Note [Selections that last].
-  bool repeats_read = false;
+  /// Whether it takes the micro-batches of an earlier read. See Note [Selections that last].
+  Repeats repeats_read = Repeats::No;
 };
 
 }  // namespace wholebatch

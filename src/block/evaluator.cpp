@@ -82,9 +82,13 @@ std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std
                                                  const std::function<Values()>& due) {
   has_finished_work_ = false;
   forget_unreachable(values);
-  const Values sources = selections_.sources_of_read(values);
+  Selections::Sources sources = selections_.sources_of_read(values);
   const passes::Extract bare = trace_.extract(values, {});
   const Values holdable = held_.worth_holding(bare, live());
+  // Peers plan together, and might not agree on whether to try micro-batches that are optional.
+  if (sources.values.empty() && peers_ == nullptr) {
+    sources = selections_.possible_sources_of(joined(values, holdable));
+  }
   const std::vector<Values> choices = choices_for(values, bare, holdable, due);
   const std::vector<ir::NodeId> effects = effects_within(bare);
 
@@ -93,12 +97,12 @@ std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std
     return std::ranges::any_of(choices, [&](const Values& choice) {
       evaluation = prepare(choice, effects);
       if (is_cautious) {  // See Note [Selections that last].
-        evaluation.limits.fixed = selections_.micro_batches(bare, evaluation.limits);
+        evaluation.limits.fixed = selections_.micro_batches(sources, bare, evaluation.limits);
       }
       return (!is_cautious && &choice == &choices.back()) || launcher_.try_to_fit(evaluation);
     });
   };
-  const bool is_repeatable = !sources.empty() && first_that_fits(/*is_cautious=*/true);
+  const bool is_repeatable = !sources.values.empty() && first_that_fits(/*is_cautious=*/true);
   if (!is_repeatable) {
     first_that_fits(/*is_cautious=*/false);
   }
@@ -160,19 +164,17 @@ Evaluation Evaluator::prepare(Values roots, std::span<const ir::NodeId> effects)
   }
   launcher_.claim_workspace(step.graph);
   plan::Limits limits = launcher_.limits_for(roots, effects);
-  auto required = selections_.required_by(step);
-  const bool repeats_read = required.has_value();
-  if (repeats_read) {
-    limits.fixed = std::move(required);
-  }
-  return {std::move(roots), std::move(step), std::move(limits), nullptr, repeats_read};
+  Evaluation evaluation{std::move(roots), std::move(step), std::move(limits)};
+  selections_.constrain(evaluation);
+  return evaluation;
 }
 
 std::vector<at::Tensor> Evaluator::launch(Evaluation& evaluation, const std::string& cause,
                                           bool rehearse) {
-  if (evaluation.repeats_read && !launcher_.try_to_fit(evaluation)) {
+  if (evaluation.repeats_read != Evaluation::Repeats::No && !launcher_.try_to_fit(evaluation)) {
     evaluation.limits.fixed.reset();
-    if (launcher_.try_to_fit(evaluation)) {
+    if (evaluation.repeats_read == Evaluation::Repeats::Always &&
+        launcher_.try_to_fit(evaluation)) {
       throw Selections::cannot_repeat();
     }
   }

@@ -6,11 +6,13 @@
 namespace wholebatch {
 namespace {
 
+using passes::Comparisons;
+
 /// Which values of the recorded graph a step's comparisons see.
 class Compared {
  public:
-  Compared(const passes::Extract& step, bool with_outsiders_only)
-      : step_(step), compared_(passes::find_compared(step.graph, with_outsiders_only)) {}
+  Compared(const passes::Extract& step, Comparisons counted)
+      : step_(step), compared_(passes::find_compared(step.graph, counted)) {}
 
   bool has(ir::ValueId id) const {
     return step_.new_values[id] != ir::kNone && compared_[step_.new_values[id]];
@@ -30,7 +32,7 @@ bool Selections::forget_stale(const passes::Extract& step) {
   if (held_.selections().empty()) {
     return false;
   }
-  const Compared compared(step, /*with_outsiders_only=*/false);
+  const Compared compared(step, Comparisons::AllAndPairings);
   Values stale;
   std::ranges::copy_if(held_.selections(), std::back_inserter(stale), [&](ir::ValueId id) {
     return compared.has(id) &&
@@ -41,7 +43,7 @@ bool Selections::forget_stale(const passes::Extract& step) {
   return !stale.empty();
 }
 
-Values Selections::sources_of_read(const Values& values) {
+Selections::Sources Selections::sources_of_read(const Values& values) {
   Values sources;
   for (const ir::ValueId id : values) {
     std::ranges::copy(passes::selected_from(trace_.graph(), id), std::back_inserter(sources));
@@ -58,7 +60,21 @@ Values Selections::sources_of_read(const Values& values) {
       held_.forget(id);
     }
   }
-  return sources;
+  return {std::move(sources), /*are_certain=*/true};
+}
+
+Selections::Sources Selections::possible_sources_of(const Values& values) const {
+  Values sources;
+  for (const ir::ValueId id : values) {
+    if (at::isFloatingType(trace_.type(id).element.dtype) &&
+        passes::selected_from(trace_.graph(), id).empty()) {
+      std::ranges::copy_if(passes::selected_from(trace_.graph(), id, /*is_picked_from=*/true),
+                           std::back_inserter(sources), [&](ir::ValueId source) {
+                             return trace_.batch(source) && trace_.is_work(source);
+                           });
+    }
+  }
+  return {std::move(sources), /*are_certain=*/false};
 }
 
 Values Selections::earlier_sources() const {
@@ -71,32 +87,45 @@ Values Selections::earlier_sources() const {
   return sources;
 }
 
-const plan::MicroBatches& Selections::micro_batches(const passes::Extract& step,
+const plan::MicroBatches& Selections::micro_batches(const Sources& sources,
+                                                    const passes::Extract& step,
                                                     const plan::Limits& limits) {
-  if (sources_.empty()) {
+  if (sources_.empty() && (sources.are_certain || possible_sources_.empty())) {
+    possible_sources_.clear();
     micro_batches_.clear();
   }
   micro_batches_.merge(plan::cautious_micro_batches(step.graph, limits));
   return micro_batches_;
 }
 
-void Selections::note_read(const Values& sources, bool is_repeatable) {
-  for (const ir::ValueId id : sources) {
-    sources_.try_emplace(id, true).first->second &= is_repeatable;
+void Selections::note_read(const Sources& sources, bool is_repeatable) {
+  for (const ir::ValueId id : sources.values) {
+    if (sources.are_certain) {
+      sources_.try_emplace(id, true).first->second &= is_repeatable;
+    } else if (is_repeatable) {
+      possible_sources_.insert(id);
+    }
   }
 }
 
-std::optional<plan::MicroBatches> Selections::required_by(const passes::Extract& step) const {
-  std::optional<plan::MicroBatches> required;
-  if (!sources_.empty()) {
-    const Compared compared(step, /*with_outsiders_only=*/true);
-    for (const auto& [id, is_repeatable] : sources_) {
-      if (compared.computes(id)) {
-        required = is_repeatable ? micro_batches_ : throw cannot_repeat();
-      }
+void Selections::constrain(Evaluation& evaluation) const {
+  if (sources_.empty() && possible_sources_.empty()) {
+    return;
+  }
+  const Compared with_any(evaluation.step, Comparisons::All);
+  if (std::ranges::any_of(possible_sources_,
+                          [&](ir::ValueId id) { return with_any.computes(id); })) {
+    evaluation.repeats_read = Evaluation::Repeats::IfItFits;
+  }
+  const Compared with_outsiders(evaluation.step, Comparisons::WithOutsiders);
+  for (const auto& [id, is_repeatable] : sources_) {
+    if (with_outsiders.computes(id)) {
+      evaluation.repeats_read = is_repeatable ? Evaluation::Repeats::Always : throw cannot_repeat();
     }
   }
-  return required;
+  if (evaluation.repeats_read != Evaluation::Repeats::No) {
+    evaluation.limits.fixed = micro_batches_;
+  }
 }
 
 std::runtime_error Selections::cannot_repeat() {
@@ -114,6 +143,10 @@ void Selections::renumber(const Values& renumbered) {
       sources_.emplace(renumbered[old], is_repeatable);
     }
   }
+  for (const ir::ValueId old : std::exchange(possible_sources_, {})) {
+    possible_sources_.insert(renumbered[old]);
+  }
+  possible_sources_.erase(ir::kNone);
 }
 
 }  // namespace wholebatch

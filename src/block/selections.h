@@ -9,8 +9,10 @@
 // - If it has left the graph, as a number or through NumPy, it cannot be. So it is found in
 //   cautious micro-batches, and an evaluation that compares those values with something from
 //   outside the graph takes the same ones.
+// - Whoever reads split values, or a few of their rows, may pick one outside the graph, as in
+//   `h[h > 0].max()`. Most do not, so here the same micro-batches are taken only if they fit.
 
-#include <optional>
+#include <set>
 
 #include "block/held.h"
 
@@ -24,18 +26,28 @@ class Selections {
   /// Returns whether there were any.
   bool forget_stale(const passes::Extract& step);
 
-  /// The values among which these were selected, if that matters once they have been read.
-  Values sources_of_read(const Values& values);
+  /// The values among which a read selects, or lets its reader select.
+  struct Sources {
+    Values values;
+    /// The graph itself selects among them.
+    bool are_certain = false;
+  };
+
+  Sources sources_of_read(const Values& values);
+  /// The split values whose elements these show, when they are read or held.
+  Sources possible_sources_of(const Values& values) const;
   /// In order, the values among which earlier evaluations have selected. One that was computed
   /// again since may have rounded otherwise, and must not be held.
   Values earlier_sources() const;
   /// The micro-batches for a read with such sources. `step` computes no more than what is read.
-  const plan::MicroBatches& micro_batches(const passes::Extract& step, const plan::Limits& limits);
+  const plan::MicroBatches& micro_batches(const Sources& sources, const passes::Extract& step,
+                                          const plan::Limits& limits);
   /// `is_repeatable` is whether the read did take those micro-batches.
-  void note_read(const Values& sources, bool is_repeatable);
+  void note_read(const Sources& sources, bool is_repeatable);
 
-  /// The micro-batches that the step must take, if any. Throws if there are none that would do.
-  std::optional<plan::MicroBatches> required_by(const passes::Extract& step) const;
+  /// Gives an evaluation the micro-batches of the reads that it depends on, if any. Throws if it
+  /// must have them and there are none that would do.
+  void constrain(Evaluation& evaluation) const;
   /// For a step that does not fit in them.
   static std::runtime_error cannot_repeat();
 
@@ -46,6 +58,8 @@ class Selections {
   Held& held_;
   /// The sources of the selections that were read, and whether each can be computed alike.
   std::map<ir::ValueId, bool> sources_;
+  /// The sources that are not certain, and can be computed alike.
+  std::set<ir::ValueId> possible_sources_;
   plan::MicroBatches micro_batches_;
 };
 

@@ -187,7 +187,7 @@ std::vector<bool> find_ties(const Graph& graph) {
   return is_tie;
 }
 
-std::vector<bool> find_compared(const Graph& graph, bool with_outsiders_only) {
+std::vector<bool> find_compared(const Graph& graph, Comparisons counted) {
   std::vector<bool> is_outsider(graph.value_count());
   const auto has_outsider = [&](NodeId id) {
     bool has = false;
@@ -197,19 +197,20 @@ std::vector<bool> find_compared(const Graph& graph, bool with_outsiders_only) {
   for (ValueId id = 0; id < graph.value_count(); ++id) {
     const NodeId node = graph.value(id).node;
     const int inputs = input_count(graph, node);
-    is_outsider[id] =
-        graph.node(node).kind == Node::Kind::Call
-            ? inputs == 0 ||
-                  (inputs == 1 && relation_of(graph, id) == Relation::Follows && has_outsider(node))
-            : graph.producer(id).kind == Signature::Kind::Input;
+    is_outsider[id] = graph.node(node).kind == Node::Kind::Call
+                          ? inputs == 0 || (inputs == 1 && shows_operands(relation_of(graph, id)) &&
+                                            has_outsider(node))
+                          : graph.producer(id).kind == Signature::Kind::Input;
   }
   std::vector<bool> compared(graph.value_count());
   for (ValueId id = graph.value_count(); id-- > 0;) {
     const Relation relation = relation_of(graph, id);
     const NodeId node = graph.value(id).node;
+    const int inputs = input_count(graph, node);
     const bool counts =
-        relation == Relation::Compares &&
-        (!with_outsiders_only || input_count(graph, node) == 1 || has_outsider(node));
+        relation == Relation::Compares
+            ? counted != Comparisons::WithOutsiders || inputs == 1 || has_outsider(node)
+            : counted == Comparisons::AllAndPairings && relation == Relation::Follows && inputs > 1;
     if (counts || (compared[id] && shows_operands(relation))) {
       graph.for_inputs(node, [&](size_t, ValueId value) { compared[value] = true; });
     }
@@ -217,12 +218,12 @@ std::vector<bool> find_compared(const Graph& graph, bool with_outsiders_only) {
   return compared;
 }
 
-std::vector<ValueId> selected_from(const Graph& graph, ValueId id) {
+std::vector<ValueId> selected_from(const Graph& graph, ValueId id, bool is_picked_from) {
   // What is compared lies close behind the selection, as `abs(x)` and `x` do for a norm.
   constexpr int kReach = 4;
   std::vector<ValueId> found;
   // Each value, with how many more operators to follow. Zero until a selection has been passed.
-  std::set<std::pair<ValueId, int>> open{{id, 0}};
+  std::set<std::pair<ValueId, int>> open{{id, is_picked_from ? kReach : 0}};
   while (!open.empty()) {
     const auto [value, reach] = open.extract(std::prev(open.end())).value();
     const NodeId node = graph.value(value).node;

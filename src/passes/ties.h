@@ -30,13 +30,19 @@ bool protect_ties(Cuts& cuts);
 /// such a value must not be made again.
 std::vector<bool> find_ties(const Graph& graph);
 
-/// For each value, whether a comparison sees its elements. `with_outsiders_only` counts only the
-/// comparisons with a number, a constant or an input, which is how a value that was read can
-/// return.
-std::vector<bool> find_compared(const Graph& graph, bool with_outsiders_only);
+enum class Comparisons : uint8_t {
+  /// With a number, a constant or an input, which is how a value that was read can return.
+  WithOutsiders,
+  All,
+  /// Also any operator that pairs elements, as `x - x.min()` does.
+  AllAndPairings,
+};
+
+/// For each value, whether one of those comparisons sees its elements.
+std::vector<bool> find_compared(const Graph& graph, Comparisons counted);
 
 /// The values still to be computed among whose elements a value was selected, if it shows a
-/// selection.
-std::vector<ValueId> selected_from(const Graph& graph, ValueId id);
+/// selection. With `is_picked_from`, those of a selection that takes the value as its operand.
+std::vector<ValueId> selected_from(const Graph& graph, ValueId id, bool is_picked_from = false);
 
 }  // namespace wholebatch::passes

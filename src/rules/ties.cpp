@@ -15,7 +15,9 @@ Relation relation_of(const Call& call, std::string_view name) {
       "amax",      "amin",         "aminmax",        "max",           "min",  "median",
       "nanmedian", "mode",         "sort",           "kthvalue",      "topk", "cummax",
       "cummin",    "index_reduce", "scatter_reduce", "segment_reduce"};
-  static const std::set<std::string_view> kComparisons{"eq", "ne", "ge", "gt", "le", "lt"};
+  // The last five jump, or give NaN, when their operand crosses a whole number or zero.
+  static const std::set<std::string_view> kComparisons{"eq",   "ne",    "ge",  "gt",   "le",  "lt",
+                                                       "ceil", "floor", "sgn", "sign", "sqrt"};
   static const std::set<std::string_view> kMoves{"_to_copy", "cat",    "clone", "copy",
                                                  "flip",     "gather", "index", "index_select",
                                                  "repeat",   "roll",   "stack"};

@@ -109,7 +109,26 @@ def of_two(combine):
     return loss
 
 
+def above_logged_minimum(h):
+    least = h.detach().amin(0)
+    assert least.tolist()
+    return (h - least).pow(1.5).sum()
+
+
+def above_logged_row(h):
+    row = h[5].clone()
+    assert row.sum().item()
+    return (h * (h > row)).sum()
+
+
 OUTLIVING = {
+    "power": above_logged_minimum,
+    "root": lambda h: (h * (h.detach() - h.min().item()).sqrt()).sum(),
+    "masked": lambda h: (h * (h >= h[h > 0].max())).sum(),
+    "unique": lambda h: (h * (h >= h[:, 0].detach().unique()[-1])).sum(),
+    "row": lambda h: (h * (h > torch.tensor(h[5].tolist()))).sum(),
+    "held row": above_logged_row,
+    "sorted": lambda h: (h * (h >= sorted(h[:, 0].tolist())[-3])).sum(),
     "maximum": of_two(lambda pair: torch.maximum(*pair)),
     "stacked": of_two(lambda pair: torch.stack(pair).max()),
     "slice": logged_slice,
