@@ -62,6 +62,10 @@ class Journal:
         for table, name, before in self._members():
             if before is not _ABSENT:
                 table[name] = before
+        for module, members in list(self._modules.items()):
+            for (_, name), before in members.items():
+                if before is not _ABSENT:  # A plain attribute may have taken a deleted one's name.
+                    vars(module).pop(name, None)
         for optimizer, (state, _) in list(self._optimizers.items()):
             optimizer.state.clear()
             optimizer.state.update(state)
@@ -101,7 +105,7 @@ def install_hooks(
         if (journal := current()) is not None:
             journal.remember_member(module, table, name)
 
-    def on_conversion(module: nn.Module) -> None:
+    def on_members(module: nn.Module) -> None:
         if (journal := current()) is not None:
             journal.remember_members(module)
 
@@ -119,5 +123,6 @@ def install_hooks(
     )
     register_optimizer_step_pre_hook(on_change)
     _call_before(Optimizer, "load_state_dict", on_change)
-    _call_before(nn.Module, "_apply", on_conversion)
+    _call_before(nn.Module, "_apply", on_members)
+    _call_before(nn.Module, "__delattr__", on_members)
     _call_before(UntypedStorage, "resize_", on_resize)

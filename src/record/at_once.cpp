@@ -16,17 +16,24 @@ bool builds_sparse_tensor(const std::string& name) {
   return name.starts_with("aten::_sparse_") && name.find("_tensor") != std::string::npos;
 }
 
-/// The dense tensors that a write to this one may change.
+/// The dense tensors that hold this one's data.
 std::vector<at::Tensor> dense_parts(const at::Tensor& tensor) {
   if (has_memory(tensor)) {
     return {tensor};
   }
   const KernelScope scope;
-  if (tensor.is_sparse()) {
-    return {tensor._indices(), tensor._values()};
+  switch (tensor.layout()) {
+    case at::kSparse:
+      return {tensor._indices(), tensor._values()};
+    case at::kSparseCsr:
+    case at::kSparseBsr:
+      return {tensor.crow_indices(), tensor.col_indices(), tensor.values()};
+    case at::kSparseCsc:
+    case at::kSparseBsc:
+      return {tensor.ccol_indices(), tensor.row_indices(), tensor.values()};
+    default:
+      return {};
   }
-  return tensor.layout() == at::kSparseCsr ? std::vector{tensor.values()}
-                                           : std::vector<at::Tensor>();
 }
 
 int64_t heap_bytes(const rules::Call& call, const OperatorInfo& info) {
@@ -72,6 +79,12 @@ Stack Recorder::real_arguments(const Pending& pending) {
     } else if (tracked != nullptr &&
                (pending.info.writes[position.index] || pending.info.role == Role::Foreign)) {
       settle(*tracked, pending.info.name);
+    } else if (!is_strided(pending.operand(position))) {
+      for (const at::Tensor& part : dense_parts(pending.operand(position))) {
+        if (storages_.is_pending(part)) {
+          settle(storages_.track(part), pending.info.name);
+        }
+      }
     }
   }
   std::vector<Position> waiting;
@@ -93,10 +106,11 @@ Stack Recorder::real_arguments(const Pending& pending) {
 }
 
 void Recorder::protect_target(const at::Tensor& target, bool may_resize) {
-  if (target.is_sparse() || (may_resize && has_memory(target))) {
+  const std::vector<at::Tensor> parts = dense_parts(target);
+  if (!parts.empty() && (may_resize || !has_memory(target))) {
     remember_data(target);
   }
-  for (const at::Tensor& part : dense_parts(target)) {
+  for (const at::Tensor& part : parts) {
     ir::Span span = geometry_of(part).span();
     if (may_resize && span.size() == 0) {
       span.end = std::max(span.end, static_cast<int64_t>(part.storage().nbytes()));

@@ -1,5 +1,7 @@
 #include "record/journal.h"
 
+#include <ATen/SparseCsrTensorUtils.h>
+
 #include "aten/history.h"
 #include "aten/internals.h"
 
@@ -52,7 +54,12 @@ void Journal::undo() {
       if (!entry.before.is_floating_point() && !entry.before.is_complex()) {
         clear_autograd(tensor);  // Or `set_data` would throw.
       }
-      tensor.set_data(entry.before);
+      if (at::sparse_csr::is_sparse_compressed(tensor) &&
+          tensor.layout() == entry.before.layout()) {
+        tensor.resize_as_sparse_(entry.before).copy_(entry.before);  // `set_data` skips its parts.
+      } else {
+        tensor.set_data(entry.before);
+      }
     }
   }
   for (const Entry& entry : grads_.list) {

@@ -17,9 +17,49 @@ constexpr int64_t kLargeBytes = int64_t{1} << 18;
 /// Even an overdrawn block makes a smaller result at once, since steps often read those.
 constexpr int64_t kSmallBytes = 4096;
 
+/// Whether two elements may have one address, as in the results of `expand` and `unfold`.
 bool overlaps_itself(const at::Tensor& tensor) {
+  c10::SmallVector<std::pair<int64_t, int64_t>, 6> steps;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.size(dim) > 1 && tensor.stride(dim) == 0) {
+    if (tensor.size(dim) > 1) {
+      steps.emplace_back(tensor.stride(dim), tensor.size(dim));
+    }
+  }
+  std::ranges::sort(steps);
+  for (int64_t last = 0; const auto& [stride, size] : steps) {
+    if (stride <= last) {
+      return true;
+    }
+    last += stride * (size - 1);
+  }
+  return false;
+}
+
+/// Whether a call reads memory that it writes, in a way that kernels refuse, as `h -= h[0]` does.
+/// A node never sees that, since its operands are values of their own.
+bool target_overlaps_operand(const rules::Call& call, const OperatorInfo& info,
+                             std::span<const Position> positions) {
+  const auto is_dense = [](const at::Tensor& tensor) {
+    return is_strided(tensor) && tensor.is_non_overlapping_and_dense();
+  };
+  for (const Position written : positions) {
+    if (written.item >= 0 || !info.writes[written.index]) {
+      continue;
+    }
+    const at::Tensor target = tensor_at(call.arguments(), written);
+    const auto overlaps = [&](Position position) {
+      const at::Tensor operand = tensor_at(call.arguments(), position);
+      if (position.index == written.index || !is_dense(target) || !is_dense(operand) ||
+          id_of(operand.storage()) != id_of(target.storage())) {
+        return false;
+      }
+      const ir::Geometry read = geometry_of(operand);
+      const ir::Geometry changed = geometry_of(target);
+      const bool may_be_target = !call.has("index") && !call.has("indices");
+      return read.span().overlaps(changed.span()) &&
+             !(may_be_target && read.span() == changed.span() && read.strides == changed.strides);
+    };
+    if (std::ranges::any_of(positions, overlaps)) {
       return true;
     }
   }
@@ -137,7 +177,11 @@ void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
       frontend_.intercept([&] { call_composite(op, stack); });
       break;
     case Role::Query:
-      op.callBoxed(stack);
+      if (pending.is_traced && info->name == "aten::is_pinned") {  // Its kernel takes the pointer.
+        stack = {is_pinned(stack[0].toTensor().storage())};
+      } else {
+        op.callBoxed(stack);
+      }
       break;
     case Role::View:
       view(pending);
@@ -162,7 +206,8 @@ void Recorder::compute(Pending& pending) {
     pending.op.callBoxed(pending.stack);
     return;
   }
-  if (runs_at_once_ || downloads_storage(pending.call(), pending.info)) {
+  if (runs_at_once_ || downloads_storage(pending.call(), pending.info) ||
+      target_overlaps_operand(pending.call(), pending.info, pending.positions)) {
     run_at_once(pending);
     return;
   }

@@ -9,6 +9,7 @@
 
 #include "kernels/checks.h"
 
+#include <ATen/Dispatch.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
@@ -35,6 +36,16 @@ void check_tokens(const c10::OperatorHandle& op, const Stack& arguments) {
 
 Describe with_check(Implementation::Check check) {
   return [check](Builder& builder) { builder.kernel().implementation.check = check; };
+}
+
+/// The meta kernels of products let mixed dtypes pass. What throws here is left to the real kernel.
+void require_one_dtype(Builder& builder) {
+  const std::vector<TensorType>& types = builder.kernel().call.operand_types;
+  const auto is_like_first = [&](const TensorType& type) {
+    return type.element.dtype == types[0].element.dtype;
+  };
+  TORCH_CHECK(std::ranges::all_of(types, is_like_first), "the operands of ", builder.kernel().name,
+              " must have the same dtype");
 }
 
 void assert_indices(const Tensor& indices, int64_t low, int64_t size) {
@@ -119,12 +130,24 @@ bool assert_sparse_tokens(const Call& call) {
   return true;
 }
 
+/// The fill value is not in the gradient. Converting it throws if it overflows, so nothing waits.
+bool check_fill_value(const Call& call) {
+  if (call["value"].isScalar() && call.tensor("self").requires_grad()) {
+    AT_DISPATCH_FLOATING_AND_COMPLEX_TYPES_AND2(
+        at::kHalf, at::kBFloat16, call.tensor("self").scalar_type(), "masked_fill",
+        [&] { static_cast<void>(call["value"].toScalar().to<scalar_t>()); });
+  }
+  return false;
+}
+
 }  // namespace
 
 void add_checks(Table& table) {
   table.rule({"in_range"}, [](Builder& builder) { builder.pointwise(); });
   table.extend({"binary_cross_entropy_backward"}, with_check(check_probabilities));
   table.extend({"embedding_dense_backward"}, with_check(check_tokens));
+  table.extend({"mm.", "bmm.", "mv", "addmm.", "baddbmm.", "addmv", "convolution"},
+               require_one_dtype);
 
   const auto assert_first = [&](Table::Names names, bool (*asserts)(const Call&)) {
     for (const char* name : names) {
@@ -142,6 +165,7 @@ void add_checks(Table& table) {
   assert_first({"masked_scatter"}, assert_enough_source);
   assert_first({"binary_cross_entropy"}, assert_probabilities);
   assert_first({"embedding"}, assert_sparse_tokens);
+  assert_first({"masked_fill"}, check_fill_value);
 }
 
 }  // namespace wholebatch::rules

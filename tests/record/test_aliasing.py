@@ -338,3 +338,42 @@ def test_changing_metadata_computes_nothing(device):
         total = x.new_empty(0).set_(wide).sum()
         shape = wide.to("meta").shape
     assert total == 800_000 and shape == (4000, 10, 10)
+
+
+OVERLAPPING = {
+    "row": lambda h: h.sub_(h[0]),
+    "shift": lambda h: h[1:].copy_(h[:-1]),
+    "transpose": lambda h: h[:4].add_(h[:4].T),
+    "permutation": lambda h: h.index_put_([torch.arange(7).flip(0)], h),
+    "out": lambda h: torch.add(h[:-1], 1, out=h[1:]),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_a_write_over_its_own_operand_is_refused(name):
+    for enabled in (False, True):
+        with pytest.raises(RuntimeError, match="single memory"), wb.budget(enabled=enabled):
+            OVERLAPPING[name](wb.split(torch.randn(7, 4)) * 2)
+
+
+@pytest.mark.cpu
+def test_a_write_to_overlapping_windows_is_made_for_each():
+    def step(x):
+        hidden = wb.split(x) * 2
+        hidden.unfold(1, 2, 1).add_(1)
+        return hidden
+
+    assert_exact(step, torch.randn(7, 4), micro_batch=3)
+
+
+def test_a_sparse_tensor_sees_a_write_to_its_values():
+    values, x = torch.ones(4), torch.randn(7, 4)
+    diagonal = torch.sparse_coo_tensor(torch.arange(4).repeat(2, 1), values, check_invariants=False)
+    with wb.budget(micro_batch=3):
+        values.copy_(wb.split(x).sum(0))
+        product = diagonal @ torch.ones(4, 1)
+    torch.testing.assert_close(product[:, 0], x.sum(0))
+
+
+def test_a_pending_tensor_goes_through_dlpack():
+    assert_exact(lambda x: torch.from_dlpack(wb.split(x) * 2).sum(), torch.randn(7, 4))

@@ -198,3 +198,27 @@ def test_a_failed_block_undoes_loading_an_optimizer(model, x):
         optimizer.load_state_dict(states[0])
         raise KeyError
     assert_same(snapshot(state=optimizer.state_dict()), snapshot(state=states[1]), tolerance=0)
+
+
+@pytest.mark.parametrize("replace", [nn.Module.register_buffer, setattr])
+def test_a_failed_block_restores_a_deleted_member(replace, model, x):
+    before, mean = snapshot(model=model), model[1].running_mean
+    with pytest.raises(KeyError), wb.budget():
+        del model[1].running_mean
+        replace(model[1], "running_mean", model[0](wb.split(x)).mean(0).detach())
+        raise KeyError
+    assert model[1].running_mean is mean
+    assert_same(snapshot(model=model), before, tolerance=0)
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:Sparse .* beta")
+@pytest.mark.parametrize("write", [torch.Tensor.zero_, lambda tensor: tensor.mul_(2)])
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+def test_a_failed_block_restores_a_sparse_tensor(layout, write):
+    blocks = (2, 2) if layout.startswith("b") else None
+    sparse = torch.eye(4).to_sparse(layout=getattr(torch, f"sparse_{layout}"), blocksize=blocks)
+    with pytest.raises(KeyError), wb.budget():
+        write(sparse)
+        raise KeyError
+    assert torch.equal(sparse.to_dense(), torch.eye(4))

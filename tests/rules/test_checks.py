@@ -115,3 +115,18 @@ def test_a_result_that_nothing_uses_is_not_computed():
         F.binary_cross_entropy(invalid, ones(WIDTH))
         total = invalid.sum()
     assert total == 2 * ROWS * WIDTH
+
+
+MISTYPED = {
+    "linear": lambda x: F.linear(x.double(), TABLE.T),
+    "bmm": lambda x: x.double()[:, None].bmm(TABLE.expand(ROWS, -1, -1)),
+    "convolution": lambda x: F.conv1d(x.double()[:, None], TABLE[:, None]),
+    "fill value": lambda x: (x @ TABLE).half().masked_fill(x[:, :3] > 0, -1e9),
+}
+
+
+@pytest.mark.parametrize("name", MISTYPED)
+def test_an_operand_of_the_wrong_dtype_is_refused(name):
+    for enabled in (False, True):
+        with pytest.raises(RuntimeError, match="type"):
+            differentiate(MISTYPED[name], ones(WIDTH), enabled=enabled)
