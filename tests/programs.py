@@ -265,7 +265,8 @@ def strides_of(tensor):
 
 
 def _namespace(inputs):
-    return {"torch": torch, "F": F, "wb": wb, "strides_of": strides_of, "halves": [], **inputs}
+    sums = {"halves": [], "exact": []}
+    return {"torch": torch, "F": F, "wb": wb, "strides_of": strides_of, **sums, **inputs}
 
 
 def execute(source, inputs):
@@ -412,7 +413,9 @@ class _Writer:
 
 _HALF_SUM = (
     "p = {a}.detach().sin().add(1.5).to({half}).requires_grad_(); total = SUM; "
-    "halves += [total.detach(), *torch.autograd.grad(total, p, torch.ones_like(total))]"
+    "halves += [total.detach(), *torch.autograd.grad(total, p, torch.ones_like(total))]; "
+    "p = p.detach().double().requires_grad_(); total = SUM; "
+    "exact += [total.detach(), *torch.autograd.grad(total, p, torch.ones_like(total))]"
 )
 _LENIENT = "retain_graph=True, allow_unused=True"
 FIRST_ORDER = "loss.backward(retain_graph=True)"
@@ -436,7 +439,8 @@ def _draft(writer, fails):
         writer.lines.append(writer.failing_line())
         values.append("failed.data")
     strides = ", ".join(f"{name}=strides_of({name})" for name in writer.tensors)
-    ending = f"result = dict(values=[{', '.join(values)}], halves=halves, strides=dict({strides}))"
+    sums = "halves=halves, exact=exact"
+    ending = f"result = dict(values=[{', '.join(values)}], {sums}, strides=dict({strides}))"
     return "\n".join([*writer.lines, ending])
 
 

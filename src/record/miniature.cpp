@@ -28,8 +28,10 @@ struct Axis {
 ir::Geometry resized(ir::Geometry geometry, ir::Shape sizes) {
   std::vector<int> order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {},
-                    [&](int dim) { return std::pair(geometry.strides[dim], geometry.sizes[dim]); });
+  // The windows of `unfold` have equal strides, which this orders as TensorIterator does.
+  std::ranges::sort(order, {}, [&](int dim) {
+    return std::tuple(geometry.strides[dim], geometry.sizes[dim], -dim);
+  });
   for (int64_t stride = 1; const int dim : order) {
     if (geometry.strides[dim] != 0) {
       geometry.strides[dim] = stride;

@@ -215,8 +215,17 @@ at::ScalarType parameter_dtype(const Call& call) {
 
 /// The CPU's kernels return either format of images, and no other order of dimensions.
 Tensor in_format_of(const Tensor& input, const Tensor& result) {
-  return input.is_cpu() && result.defined() ? result.contiguous(input.suggest_memory_format())
-                                            : result;
+  if (!input.is_cpu() || !result.defined()) {
+    return result;
+  }
+  // With sizes of 1, a tensor can have a format that its strides do not suggest.
+  for (const auto format : {at::MemoryFormat::Contiguous, at::MemoryFormat::ChannelsLast,
+                            at::MemoryFormat::ChannelsLast3d}) {
+    if (input.is_contiguous(format)) {
+      return result.contiguous(format);
+    }
+  }
+  return result.contiguous(input.suggest_memory_format());
 }
 
 std::tuple<Tensor, Tensor> running_statistics(const Call& call, double eps, at::ScalarType dtype) {

@@ -130,7 +130,7 @@ void add_strides(Table& table) {
       table[name].fix_returns = returns;
     }
   };
-  fix({"_log_softmax_backward_data", "glu_backward", "native_layer_norm_backward",
+  fix({"_log_softmax_backward_data", "glu_backward", "native_layer_norm_backward", "masked_fill",
        "nll_loss2d_forward", "_trilinear"},
       contiguous);
   fix({"nonzero_static"}, on_cpu(contiguous));

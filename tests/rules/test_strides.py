@@ -79,3 +79,17 @@ def test_a_sum_with_overlapping_windows_has_the_plain_strides():
         return (torch.ones(1, 1, 2, 1) + wb.split(x).unfold(0, 2, 1)).stride()
 
     assert_exact(strides, torch.randn(9, 4, 2), micro_batch=2)
+
+
+AMBIGUOUS = {
+    "equal strides": lambda x: x.sin().unfold(1, 2, 1).unfold(1, 2, 1) - 1,
+    "size of one": lambda x: x.sin()[:, :1].unfold(1, 1, 1).masked_fill(x[:, :1, None] > 0, 0),
+    "either format": lambda x: F.batch_norm(x.T[None, :, None], None, None, training=True),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", AMBIGUOUS)
+def test_ambiguous_strides_are_read_as_the_kernel_reads_them(name):
+    x = torch.randn(6, 4)
+    assert_exact(lambda x: AMBIGUOUS[name](wb.split(x)).stride(), x, micro_batch=2)
