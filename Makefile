@@ -55,6 +55,7 @@ check-rules: build .venv/test-tools
 bench: build .venv/test-tools
 	$(BIN)/python benchmarks/peers.py --plot build/peers.png
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/long_row.py --plot build/long_row.png
 
 # Python itself is not instrumented, so the runtime is preloaded. -S hides the ordinary build.
 sanitize: .venv/test-tools

@@ -1,6 +1,6 @@
 """Long Range Arena: a Transformer or a Performer on long sequences, at the full batch size.
 
-    python examples/lra.py --memory 4GiB
+    python examples/lra.py --memory 256MiB
     python examples/lra.py --task text --model performer --data reviews/ --memory 1GiB
     python examples/lra.py --task image --plan
 

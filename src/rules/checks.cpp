@@ -130,14 +130,15 @@ bool assert_sparse_tokens(const Call& call) {
   return true;
 }
 
-/// The fill value is not in the gradient. Converting it throws if it overflows, so nothing waits.
-bool check_fill_value(const Call& call) {
-  if (call["value"].isScalar() && call.tensor("self").requires_grad()) {
-    AT_DISPATCH_FLOATING_AND_COMPLEX_TYPES_AND2(
-        at::kHalf, at::kBFloat16, call.tensor("self").scalar_type(), "masked_fill",
-        [&] { static_cast<void>(call["value"].toScalar().to<scalar_t>()); });
+/// The gradient does not take the fill value. Converting it throws at once if it overflows.
+bool assert_fill_value(const Call& call) {
+  if (!call["value"].isScalar() || !call.tensor("self").requires_grad()) {
+    return false;
   }
-  return false;
+  AT_DISPATCH_FLOATING_AND_COMPLEX_TYPES_AND2(
+      at::kHalf, at::kBFloat16, call.tensor("self").scalar_type(), "masked_fill",
+      [&] { static_cast<void>(call["value"].toScalar().to<scalar_t>()); });
+  return true;
 }
 
 }  // namespace
@@ -165,7 +166,7 @@ void add_checks(Table& table) {
   assert_first({"masked_scatter"}, assert_enough_source);
   assert_first({"binary_cross_entropy"}, assert_probabilities);
   assert_first({"embedding"}, assert_sparse_tokens);
-  assert_first({"masked_fill"}, check_fill_value);
+  assert_first({"masked_fill"}, assert_fill_value);
 }
 
 }  // namespace wholebatch::rules
