@@ -147,7 +147,10 @@ ValueId Storages::add_input(const at::Tensor& tensor, const TensorType& type, ir
       tracked.source = source = std::make_shared<Source>(tensor.storage());
     }
     source->is_watched = tracked.is_watched;
-    source->was_written |= !tracked.segments.empty();
+    // A view that was given other `data` still shares the version of its old base.
+    const bool is_rebound = tensor.is_view() && id_of(storage_of(at::Tensor(tensor._base()))) !=
+                                                    id_of(tensor.storage());
+    source->was_written |= !tracked.segments.empty() || is_rebound;
     trace_.inputs().add(id, source, type.geometry.span(), tensor);
     if (tracked.is_exposed) {
       snapshot(tracked, type.geometry.span());

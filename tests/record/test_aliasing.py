@@ -377,3 +377,14 @@ def test_a_sparse_tensor_sees_a_write_to_its_values():
 
 def test_a_pending_tensor_goes_through_dlpack():
     assert_exact(lambda x: torch.from_dlpack(wb.split(x) * 2).sum(), torch.randn(7, 4))
+
+
+def test_a_rebound_view_is_not_changed_by_a_write_to_its_old_base():
+    def step(x, base, other):
+        view = base[1]
+        view.data = other
+        total = (wb.split(x) * view).sum()
+        base.add_(1)
+        return total
+
+    assert_exact(step, torch.randn(7, 4), torch.randn(2, 4), torch.randn(4), micro_batch=3)
