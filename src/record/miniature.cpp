@@ -123,8 +123,14 @@ class Miniature {
         }
       }
     }
+    // The real kernel cannot take such a piece by itself, as with some of the classes of a loss.
+    const auto needs_start = [&](Axis::Member member) {
+      return std::ranges::any_of(whole_.slicing.start_arguments, [&](Slicing::StartArgument start) {
+        return start.operand == member.operand && start.dim == member.dim;
+      });
+    };
     for (auto& [label, axis] : labelled) {
-      if (axis.size > kSmall) {
+      if (axis.size > kSmall && std::ranges::none_of(axis.members, needs_start)) {
         axes_.push_back(std::move(axis));
       }
     }
