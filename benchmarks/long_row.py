@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import wholebatch as wb
 
 TOKENS = 8192
-BUDGETS = (96, 128, 192, 384, 768)
+BUDGETS = (192, 256, 384, 768)
 TILE = 512
 
 

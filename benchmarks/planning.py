@@ -21,6 +21,9 @@ from torch import Tensor
 
 import wholebatch as wb
 
+LAYERS = (30, 300, 3000)
+ROUNDS = 3
+
 
 def planning_seconds(step: Callable[..., None], batch: tuple[Tensor, ...], **options: Any) -> float:
     """From the end of recording to the report."""
@@ -62,17 +65,21 @@ def plan_chain(layer: Callable[[Tensor, Tensor], Tensor], count: int) -> tuple[f
     return seconds[0], grown
 
 
+def plan_chain_afresh(layer: Callable[[Tensor, Tensor], Tensor], count: int) -> tuple[float, float]:
+    """In a new process, whose heap has no slack yet."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(plan_chain, layer, count).result()
+
+
 def print_growth() -> None:
     print(f"\n{'':<14}{'layers':>8}{'seconds':>9}{'MiB':>7}")
-    context = multiprocessing.get_context("spawn")
     for name, layer in (("BatchNorm", normalise), ("Sinkhorn", balance)):
-        figures = []
-        for count in (300, 3000):
-            with ProcessPoolExecutor(1, context) as fresh:  # Its heap has no slack yet.
-                figures.append(fresh.submit(plan_chain, layer, count).result())
-            print(f"{name:<14}{count:>8}{figures[-1][0]:>9.2f}{figures[-1][1]:>7.1f}")
-        time_ratio, memory_ratio = (large / small for small, large in zip(*figures, strict=True))
-        print(f"{'':<14}{'10 x':>8}{time_ratio:>7.1f} x{memory_ratio:>5.1f} x")
+        rounds = [[plan_chain_afresh(layer, count) for count in LAYERS] for _ in range(ROUNDS)]
+        medians = torch.tensor(rounds).median(0).values
+        for count, (seconds, mebibytes) in zip(LAYERS, medians.tolist(), strict=True):
+            print(f"{name:<14}{count:>8}{seconds:>9.3f}{mebibytes:>7.1f}")
+        for time_ratio, memory_ratio in (medians[1:] / medians[:-1]).tolist():
+            print(f"{'':<14}{'10 x':>8}{time_ratio:>7.1f} x{memory_ratio:>5.1f} x")
 
 
 def main() -> None:
