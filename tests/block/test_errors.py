@@ -91,7 +91,7 @@ def test_a_bad_option_is_named(options, match):
         wb.budget(**options)
 
 
-@pytest.mark.parametrize("memory", [1, 20_000])
+@pytest.mark.parametrize("memory", [1, 5_000])
 def test_an_impossible_budget_says_what_is_needed(memory, model, x):
     with refused(model, wb.BudgetError, "at least .* Raise the budget") as caught:
         wb.wrap(step, memory)(model, x)

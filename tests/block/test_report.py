@@ -90,8 +90,7 @@ def test_the_breakdown_adds_up_to_the_predicted_peak(report):
 
 
 def test_the_plot_shows_the_breakdown_and_leaves_a_path_as_text(tmp_path):
-    import matplotlib
-
+    matplotlib = pytest.importorskip("matplotlib")
     step = eval(compile("lambda x: x.exp().sum()", "$\\frac{$.py", "eval"))
     with wb.budget(micro_batch=10) as run:
         total = step(wb.split(torch.zeros(100, 300)))
@@ -104,7 +103,8 @@ def test_the_plot_shows_the_breakdown_and_leaves_a_path_as_text(tmp_path):
 
 
 def test_the_plot_marks_the_budget(report, tmp_path):
-    from PIL import Image
+    pytest.importorskip("matplotlib")
+    from PIL import Image  # It comes with matplotlib.
 
     report.plot(tmp_path / "memory.png")
     colours = {colour for _, colour in Image.open(tmp_path / "memory.png").getcolors(1 << 20)}
