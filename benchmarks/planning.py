@@ -22,7 +22,9 @@ from torch import Tensor
 import wholebatch as wb
 
 LAYERS = (30, 300, 3000)
-ROUNDS = 3
+ROUNDS = 5
+
+Layer = Callable[[Tensor, Tensor], Tensor]
 
 
 def planning_seconds(step: Callable[..., None], batch: tuple[Tensor, ...], **options: Any) -> float:
@@ -48,8 +50,8 @@ def balance(hidden: Tensor, weight: Tensor) -> Tensor:
     return hidden - hidden.logsumexp(1, keepdim=True)
 
 
-def plan_chain(layer: Callable[[Tensor, Tensor], Tensor], count: int) -> tuple[float, float]:
-    """Seconds and MiB for a chain of barriers, in a quarter of the memory that it takes unsplit."""
+def make_chain(layer: Layer, count: int) -> tuple[Callable[[Tensor], None], Tensor, int]:
+    """A step with a chain of barriers, its batch, and a quarter of its unsplit memory."""
     warnings.simplefilter("ignore")
     weight, x = torch.empty(32, 32, requires_grad=True), torch.empty(100_000, 32)
 
@@ -59,26 +61,32 @@ def plan_chain(layer: Callable[[Tensor, Tensor], Tensor], count: int) -> tuple[f
             hidden = layer(hidden, weight)
         hidden.square().mean().backward()
 
-    memory = wb.plan(lambda x: step(x, 3), x, memory="1GiB").unsplit_bytes * count // 12
-    seconds: list[float] = []
-    grown = peak_mebibytes(lambda: seconds.append(planning_seconds(step, (x,), memory=memory)))
-    return seconds[0], grown
+    return step, x, wb.plan(lambda x: step(x, 3), x, memory="1GiB").unsplit_bytes * count // 12
 
 
-def plan_chain_afresh(layer: Callable[[Tensor, Tensor], Tensor], count: int) -> tuple[float, float]:
-    """In a new process, whose heap has no slack yet."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(plan_chain, layer, count).result()
+def chain_mebibytes(layer: Layer, count: int) -> float:
+    step, x, memory = make_chain(layer, count)
+    return peak_mebibytes(lambda: wb.plan(step, x, memory=memory))
+
+
+def chain_seconds(layer: Layer, count: int, turn: int) -> float:
+    step, x, memory = make_chain(layer, count)
+    # A cap that no micro-batch reaches, and that keeps the plan from being found in the cache.
+    return planning_seconds(step, (x,), memory=memory, micro_batch=len(x) + turn)
 
 
 def print_growth() -> None:
     print(f"\n{'':<14}{'layers':>8}{'seconds':>9}{'MiB':>7}")
+    spawn = multiprocessing.get_context("spawn")
     for name, layer in (("BatchNorm", normalise), ("Sinkhorn", balance)):
-        rounds = [[plan_chain_afresh(layer, count) for count in LAYERS] for _ in range(ROUNDS)]
-        medians = torch.tensor(rounds).median(0).values
-        for count, (seconds, mebibytes) in zip(LAYERS, medians.tolist(), strict=True):
+        rounds = [[chain_seconds(layer, count, turn) for count in LAYERS] for turn in range(ROUNDS)]
+        # Each in a new process, whose heap has no slack yet.
+        with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
+            grown = list(fresh.map(chain_mebibytes, [layer] * len(LAYERS), LAYERS))
+        figures = torch.stack([torch.tensor(rounds).median(0).values, torch.tensor(grown)], 1)
+        for count, (seconds, mebibytes) in zip(LAYERS, figures.tolist(), strict=True):
             print(f"{name:<14}{count:>8}{seconds:>9.3f}{mebibytes:>7.1f}")
-        for time_ratio, memory_ratio in (medians[1:] / medians[:-1]).tolist():
+        for time_ratio, memory_ratio in (figures[1:] / figures[:-1]).tolist():
             print(f"{'':<14}{'10 x':>8}{time_ratio:>7.1f} x{memory_ratio:>5.1f} x")
 
 

@@ -4,6 +4,10 @@
 // Retention is tried at a ladder of capacities that depends on the program alone. A larger budget
 // sees the same rungs and more, and can only give each larger micro-batches. So its best plan is
 // never costlier, whatever the heuristic does at any one rung.
+//
+// Every fourth rung is coarse. A plan counts as no cheaper than the retention of any coarse rung
+// above its own, which also depends on the program alone. So a search ends where retention alone
+// costs more than the best plan, and its tries do not grow in number with the program.
 
 #include <optional>
 #include <vector>
@@ -19,8 +23,7 @@ class Ladder {
     std::optional<int64_t> capacity;
     /// The least budget under which it is tried.
     int64_t from_bytes = 0;
-    /// For a fine rung, the coarse one above it.
-    int32_t coarse = kNone;
+    bool is_coarse = true;
   };
 
   /// Without `is_fine`, it has only every fourth rung.
@@ -30,15 +33,25 @@ class Ladder {
   const std::vector<Rung>& rungs() const { return rungs_; }
   double least_cost() const { return retainer_.least_cost(); }
 
+  /// What a plan at this rung counts as costing, at the least. Once that is known to be above the
+  /// limit, it is worked out no further.
+  double least_cost_at(size_t rung, double cost_limit);
   /// Nothing if it costs more than the limit, or is not worth trying.
   std::optional<Retainer::Choice> choose(size_t rung, double cost_limit);
 
  private:
+  /// What is known of the cost of a rung's choice: that it is no less, or that it is just this.
+  struct Bound {
+    double cost = 0;
+    bool is_exact = false;
+  };
+
+  std::optional<Retainer::Choice> retain(size_t rung, double cost_limit);
+
   const Problem& problem_;
   Retainer retainer_;
   std::vector<Rung> rungs_;
-  /// For each coarse rung, once it is known.
-  std::vector<std::optional<bool>> is_cheap_;
+  std::vector<Bound> bounds_;
 };
 
 }  // namespace wholebatch::plan

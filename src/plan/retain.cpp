@@ -46,12 +46,16 @@ class Retainer::Search {
   std::optional<Choice> run(double cost_limit) && {
     for (const Stage stage : retainer_.problem_.schedule->stages) {
       stage.sweep != kNone ? run_sweep(stage.sweep) : run_whole(stage.op);
-      if (choice_.cost > cost_limit || remakes_ > kMostRemakes * std::ssize(program_.ops)) {
+      if (choice_.cost + retainer_.cost_to_come_[now_] > cost_limit ||
+          remakes_ > kMostRemakes * std::ssize(program_.ops)) {
         return std::nullopt;
       }
       ++now_;
     }
     std::ranges::for_each(program_.slot_ids(), [&](SlotId id) { drop(id); });
+    if (choice_.cost > cost_limit) {
+      return std::nullopt;
+    }
     std::ranges::sort(choice_.retention.stored);
     std::ranges::sort(choice_.retention.spilled);
     return std::move(choice_);
@@ -216,6 +220,7 @@ class Retainer::Search {
     if (state.place == Place::Disk) {
       if (state.touched != kNone) {
         choice_.retention.spilled.push_back({state.touched, id});
+        choice_.cost += store_cost(program_.slots[id], true) + load_cost(program_.slots[id], true);
       }
       state.place = Place::Memory;
       bytes_ += program_.slots[id].bytes;
@@ -295,7 +300,10 @@ class Retainer::Search {
   void drop(SlotId id) {
     State& state = states_[id];
     if (state.place != Place::Nowhere && state.last > state.first) {
-      choice_.retention.stored.push_back({id, state.first, state.last, state.place == Place::Disk});
+      const bool spilled = state.place == Place::Disk;
+      choice_.retention.stored.push_back({id, state.first, state.last, spilled});
+      choice_.cost +=
+          store_cost(program_.slots[id], spilled) + load_cost(program_.slots[id], spilled);
     }
     state.place = Place::Nowhere;
   }
@@ -426,6 +434,7 @@ Retainer::Retainer(const Problem& problem, Moves moves, int64_t micro_batch)
     run_costs_.push_back(problem.costs[id].work +
                          static_cast<double>(calls) * problem.costs[id].overhead);
   }
+  least_cost_ = std::reduce(run_costs_.begin(), run_costs_.end());
   find_reads();
   for (const SlotId id : program_.slot_ids()) {
     freedom_.push_back(freedom_of(id));
@@ -471,6 +480,14 @@ void Retainer::find_reads() {
     ++now;
   }
   reads_ = Lists(by_stage, static_cast<int32_t>(program_.slots.size()));
+
+  cost_to_come_.assign(schedule.stages.size(), 0);
+  for (const OpId id : program_.op_ids()) {
+    if (0 < first_stage_[id] && first_stage_[id] < INT32_MAX) {
+      cost_to_come_[first_stage_[id] - 1] += run_costs_[id];
+    }
+  }
+  std::partial_sum(cost_to_come_.rbegin(), cost_to_come_.rend(), cost_to_come_.rbegin());
 }
 
 Retainer::Freedom Retainer::freedom_of(SlotId id) const {

@@ -2,7 +2,6 @@
 
 // Keep, recompute or spill: what happens to a value while it waits for its next reader.
 
-#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -59,7 +58,7 @@ class Retainer {
   int64_t smallest_bytes() const { return smallest_bytes_; }
 
   /// The cost of running each op once.
-  double least_cost() const { return std::reduce(run_costs_.begin(), run_costs_.end()); }
+  double least_cost() const { return least_cost_; }
 
   struct Choice {
     Retention retention;
@@ -103,6 +102,9 @@ class Retainer {
   /// For each stage, the bytes about which there is no choice, and the time at which it starts.
   std::vector<int64_t> rest_;
   std::vector<double> clock_;
+  /// For each stage, the cost of the ops that first run after it.
+  std::vector<double> cost_to_come_;
+  double least_cost_ = 0;
   int64_t least_capacity_ = 0;
   int64_t most_capacity_ = 0;
   int64_t smallest_bytes_ = 0;

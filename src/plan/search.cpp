@@ -191,22 +191,25 @@ Plan Search::floor() {
 void Search::climb_down(Candidate& candidate, const Limits& limits, double price,
                         std::optional<Plan>& best) {
   std::optional<Retention> previous;
-  for (size_t rung = 0; const Ladder::Rung& step : candidate.ladder.rungs()) {
+  for (size_t rung = 0; rung < candidate.ladder.rungs().size(); ++rung) {
+    const Ladder::Rung& step = candidate.ladder.rungs()[rung];
+    if (step.from_bytes > limits.bytes) {
+      continue;
+    }
     const Goal goal = best ? Goal{.cost = best->cost - price} : Goal{};
-    auto choice = step.from_bytes <= limits.bytes && candidate.ladder.least_cost() < goal.cost
-                      ? candidate.ladder.choose(rung, goal.cost)
-                      : std::nullopt;
-    const bool may_nest = candidate.nests && step.coarse == kNone;
+    const double least = candidate.ladder.least_cost_at(rung, goal.cost);
+    auto choice = least < goal.cost ? candidate.ladder.choose(rung, goal.cost) : std::nullopt;
+    const bool may_nest = candidate.nests && step.is_coarse;
     if (choice && (may_nest || choice->retention != previous)) {
       if (auto plan = try_rung(candidate, rung, *choice, limits, goal);
           plan && plan->cost < goal.cost) {
+        plan->cost = std::max(plan->cost, least);
         plan->cost = price > 0 ? std::max(plan->cost, second_tier_cost()) + price : plan->cost;
         plan->census = take_census(candidate.problem, *plan);
         best = std::move(plan);
       }
       previous = std::move(choice->retention);
     }
-    ++rung;
   }
 }
 
@@ -235,7 +238,7 @@ std::optional<Plan> Search::try_rung(Candidate& candidate, size_t rung,
                                      const Retainer::Choice& choice, const Limits& limits,
                                      const Goal& goal) {
   Nester nester;
-  if (candidate.nests && candidate.ladder.rungs()[rung].coarse == kNone &&
+  if (candidate.nests && candidate.ladder.rungs()[rung].is_coarse &&
       choice.length <= kMostNestedLength * std::ssize(candidate.problem.program->ops)) {
     nester = [&](const Script& script, std::optional<int64_t> bytes) {
       return body_of(row_of(candidate, script), bytes);
