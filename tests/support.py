@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Mapping
+from unittest import mock
 
+import pytest
 import torch
 
 import cuda_mock
@@ -76,6 +79,29 @@ def _assert_close(found, wanted, tolerance, path):
     torch.testing.assert_close(
         found, wanted, rtol=0, atol=tolerance * scale, equal_nan=True, msg=lambda m: f"{path}: {m}"
     )
+
+
+def import_geometric():
+    """PyTorch Geometric scripts a few classes as it loads, and newer PyTorch has no TorchScript."""
+    unscripted = dict.fromkeys(("script", "_overload", "_overload_method"), lambda code: code)
+    missing = {name: value for name, value in unscripted.items() if not hasattr(torch.jit, name)}
+    with mock.patch.dict(vars(torch.jit), missing):
+        return pytest.importorskip("torch_geometric")
+
+
+def plain_peak(step, args, device):
+    """How far plain PyTorch's tensors grow during the step, measured without wholebatch."""
+    args = copy.deepcopy(args)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step(*args)
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        step(*args)
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in changes))
 
 
 @contextlib.contextmanager

@@ -55,6 +55,17 @@ struct WholeOp {
   int64_t count = 1;
 };
 
+/// Large values of one shape and one line that were in memory whole, and not in pieces.
+struct WholeValue {
+  /// Of one of them.
+  int64_t bytes = 0;
+  std::vector<int64_t> shape;
+  /// The operator that made them, with the user's line.
+  std::string cause;
+  std::string reason;
+  int64_t count = 1;
+};
+
 /// A stretch of the step as it was planned: a sweep, or the whole operators between two.
 struct Phase {
   /// By the cost model. Only its ratio to the others has a meaning.
@@ -89,6 +100,8 @@ struct Report {
   std::vector<SweepReport> sweeps;
   std::vector<Phase> phases;
   Breakdown breakdown;
+  /// The most bytes first.
+  std::vector<WholeValue> whole_values;
 
   WHOLEBATCH_API std::string to_table() const;
   WHOLEBATCH_API std::string to_json() const;

@@ -42,7 +42,7 @@ Uses table_entries() {
     if (entry.describe) {
       uses.emplace(name, name_of(rules::Use::Cut));
     }
-    if (entry.lower) {
+    if (entry.lower || entry.lower_sparse) {
       uses.emplace(name, name_of(rules::Use::Lowered));
     }
     if (entry.expand) {

@@ -19,11 +19,10 @@ def split_each(batch: Tree, in_dims: Any) -> Tree:
     """
     if isinstance(in_dims, Mapping) and isinstance(batch, Mapping):
         in_dims = {name: in_dims.get(name, 0) for name in batch}
-    parts = {
-        leaf.path: split(leaf.tensor, leaf.dim)
-        for leaf in _trees.batched(batch, in_dims, "batch")
-        if leaf.tensor.layout is torch.strided and not leaf.tensor.is_nested
-    }
+    parts: dict[str, Any] = {}
+    for path, leaf, dim in _trees.batched(batch, in_dims, "batch"):
+        if not isinstance(leaf, torch.Tensor) or _trees.is_dense(leaf):
+            parts[path] = split(leaf, dim)
     joined: Tree = _trees.replaced(batch, "batch", parts)
     return joined
 

@@ -10,8 +10,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
-from . import _journal, _modes, _trees, _wrappers
+from . import _journal, _modes, _objects, _trees, _wrappers
 from ._errors import BudgetError
 from ._extension import _C
 from ._groups import announcing, checked_group
@@ -36,7 +37,8 @@ class _Session:
     def __init__(self, owner: "budget") -> None:
         self.owner = weakref.ref(owner)
         self.group = owner._group
-        self.modes = (DispatchMode(), FunctionMode())  # type: ignore[no-untyped-call]
+        self.modes = (DispatchMode(), FunctionMode(owner._draws_as_torch))  # type: ignore[no-untyped-call]
+        self.has_peers = self.modes[0].has_peers = self.group is not None
         self.engine = _C.Engine(owner._options, Hooks(self.modes[0]))
         self.journal = _journal.Journal()
         self.has_started = False
@@ -207,12 +209,13 @@ class budget:
                 stacklevel=2,
             )
         with announcing(self._group if enabled else None):
+            self._draws_as_torch = _draws_as_torch(random)
             self._options = _C.Options(
                 _amount(memory),
                 checked_micro_batch(micro_batch),
                 _spill_place(spill),
                 bool(strict),
-                _draws_as_torch(random),
+                self._draws_as_torch,
                 self._group,
             )
         self._enabled = bool(enabled)
@@ -274,11 +277,27 @@ class budget:
 def split_together(trees: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
     """Splits each named (tree, dim) as part of one batch, and returns the trees by name."""
     batch = {name: tree for name, (tree, _) in trees.items()}
-    if (engine := _current_engine()) is None:
+    block = _open_session() or active_mode()
+    if block is None or (engine := block.engine) is None:
         return batch
-    leaves = _trees.batched_tensors(trees)
+    found = [
+        leaf for name, (tree, dim) in trees.items() for leaf in _trees.batched(tree, dim, name)
+    ]
+    leaves = [leaf for leaf in found if isinstance(leaf, _trees.Batched)]
+    # Across processes, a sparse tensor that is passed over would go on with its own rows alone.
+    is_alone = not block.has_peers
+    leaves = [leaf for leaf in leaves if _trees.is_dense(leaf.tensor) or not is_alone]
+    rows = _trees.rows_of(leaves)
     for leaf in leaves:
         _wrappers.check_splittable(leaf.tensor, leaf.path)
+    holders = [leaf for leaf in found if isinstance(leaf, _trees.Holder)]
+    if is_alone:
+        leaves += _objects.batched_in(holders, rows)
+    elif packed := [path for path, leaf, _ in holders if isinstance(leaf, PackedSequence)]:
+        raise ValueError(
+            f"wholebatch.split: {packed[0]} is packed, so batch_across cannot join its rows. Split "
+            "the padded sequences and their lengths, and pack them in the block."
+        )
     results = zip(leaves, engine.split(leaves), strict=True)
     if joined := {leaf.path: result for leaf, result in results if result is not leaf.tensor}:
         for leaf in leaves:
@@ -298,11 +317,13 @@ def split_together(trees: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
 def split(tree: Tree, dim: Any = 0) -> Tree:
     """Marks the batch axis of the tensors in a tensor, tuple, list, mapping or dataclass.
 
-    Returns its argument: the mark is on the memory, so it holds for every view of it. Other leaves
-    and 0-d tensors are passed over. Outside a block it does nothing.
+    Returns its argument: the mark is on the memory, so it holds for every view of it. In any other
+    object it marks the tensors that have the batch's rows, and in a graph of PyTorch Geometric the
+    nodes and the edges. Sparse and 0-d tensors are passed over. Outside a block it does nothing.
 
     With `batch_across`, takes this process's rows, which may be none, and returns a new tree of the
-    same types that holds the rows of all processes, in rank order. Compute from that.
+    same types that holds the rows of all processes, in rank order. Compute from that. Other objects
+    are then passed over, and sparse tensors are refused.
 
     Args:
         tree: The batch. Its tensors must have the same number of rows.

@@ -35,6 +35,7 @@ class DispatchMode(TorchDispatchMode):
     #: None where calls pass through: after the block, and in a forked process.
     engine: _C.Engine | None = None
     journal: Journal | None = None
+    has_peers = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -104,7 +105,8 @@ class Hooks:
 class FunctionMode(TorchFunctionMode):
     engine: _C.Engine | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, draws_as_torch: bool) -> None:
+        self._draws_as_torch = draws_as_torch
         self._followed: set[Function] = set()
 
     def __exit__(self, *_: object) -> None:
@@ -125,6 +127,8 @@ class FunctionMode(TorchFunctionMode):
         if func in _RUN_USER_CODE:
             with self:
                 return _skipping_modes(func, types, args, kwargs)
+        if func in _RECURRENT and _can_pad(engine, args, self._draws_as_torch) and not kwargs:
+            return _packed_recurrent(engine, func, *args)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(engine, func, *args, **kwargs)
         if _is_foreign(func) and func not in self._followed:
@@ -366,6 +370,38 @@ def _recurrent(engine: _C.Engine, func: Function, /, *args: Any, **kwargs: Any) 
     return _reading_sizes(engine, func, *map(apart, args), **named)
 
 
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+
+
+def _can_pad(engine: _C.Engine, args: tuple[Any, ...], draws_as_torch: bool) -> bool:
+    """Whether a recurrent function has packed sequences, and may run on them padded."""
+    if len(args) != 9 or not isinstance(args[3], list | tuple):
+        return False
+    # Dropout would draw other numbers for another shape, which only counter-based draws may.
+    data, dropout, trains = args[0], args[6], args[7]
+    return not (dropout and trains) or (not draws_as_torch and engine.batch_dim(data) >= 0)
+
+
+def _packed_recurrent(
+    engine: _C.Engine, func: Function, data: Tensor, sizes: Tensor, states: Any, *rest: Any
+) -> Any:
+    sizes = _values_of(engine, func, sizes)
+    states = [states] if isinstance(states, Tensor) else states
+    return tuple(torch.ops.wholebatch.packed_rnn(func.__name__, data, sizes, states, *rest))
+
+
+def _standing_in(name: str) -> Function:
+    """Has one of the engine's operators run in place of a function that packs or pads."""
+
+    def handle(engine: _C.Engine, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) < 2:
+            return _reading_sizes(engine, func, *args, **kwargs)
+        sizes = _values_of(engine, func, args[1])
+        return getattr(torch.ops.wholebatch, name)(args[0], sizes, *args[2:])
+
+    return handle
+
+
 def _values_of(engine: _C.Engine, func: Function, tree: Any) -> Any:
     """The tree with real tensors in place of pending ones, for reading only."""
     if not any(map(engine.is_pending, tensors(tree))):
@@ -479,6 +515,8 @@ _HANDLERS: dict[Function, Function] = {
         _spellings("tensor", "as_tensor", "asarray", "new_tensor", "new"), _constructing
     ),
     **dict.fromkeys((torch.sparse_coo_tensor, torch.sparse_csr_tensor), _constructing),
+    torch._pack_padded_sequence: _standing_in("pack_padded"),
+    torch._pad_packed_sequence: _standing_in("pad_packed"),
     Tensor.__getitem__: _get_item,
     Tensor.__setitem__: _set_item,
     **dict.fromkeys((Tensor.__float__, Tensor.__int__, Tensor.__index__), _as_number),

@@ -48,6 +48,17 @@ class WholeOp:
     count: int
 
 
+@dataclass(frozen=True)
+class WholeValue:
+    """`count` large values of one shape and line that were not cut into pieces, and why."""
+
+    bytes: int
+    shape: list[int]
+    cause: str
+    reason: str
+    count: int
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What a block did. It prints as a table. docs/reference.md describes the fields."""
@@ -70,6 +81,7 @@ class Report:
     _json: str = field(compare=False)
     _table: str = field(compare=False)
     breakdown: Breakdown = field(default_factory=Breakdown)
+    whole_values: list[WholeValue] = field(default_factory=list)
 
     def to_json(self) -> str:
         """The fields as a JSON object, with the format's `version`."""
@@ -110,6 +122,7 @@ def report_of(text: str, table: str) -> Report:
     del fields["version"]
     fields["recompute_ratio"] = float(fields["recompute_ratio"])
     fields["whole_ops"] = [WholeOp(**op) for op in fields["whole_ops"]]
+    fields["whole_values"] = [WholeValue(**value) for value in fields.get("whole_values", [])]
     fields["sweeps"] = [Sweep(**sweep) for sweep in fields["sweeps"]]
     fields["_phases"] = [Phase(**phase) for phase in fields.pop("phases")]
     parts = fields.pop("breakdown", {})

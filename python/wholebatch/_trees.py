@@ -6,7 +6,9 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 
 class Batched(NamedTuple):
@@ -15,11 +17,23 @@ class Batched(NamedTuple):
     dim: int
 
 
+class Holder(NamedTuple):
+    """A leaf that may hold tensors of the batch."""
+
+    path: str
+    leaf: object
+    dim: int
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def _is_record(node: object) -> bool:
     return dataclasses.is_dataclass(node) and not isinstance(node, type)
 
 
-def _children(node: Any) -> dict[Any, Any] | None:
+def children(node: Any) -> dict[Any, Any] | None:
     """A container's members by key, index or field name. None for a leaf."""
     if isinstance(node, Mapping):
         return dict(node)
@@ -54,27 +68,30 @@ def _checked_dim(path: str, tensor: Tensor, dim: Any) -> int:
     return index
 
 
-def batched(node: Any, dim: Any, path: str) -> Iterator[Batched]:
-    """The tensors of a tree that have a batch axis."""
+def batched(node: Any, dim: Any, path: str) -> Iterator[Batched | Holder]:
+    """The tensors of a tree that have a batch axis, and the objects that may hold such tensors."""
     if dim is None:
         return
     if isinstance(node, Tensor):
         if node.dim() > 0:
             yield Batched(path, node, _checked_dim(path, node, dim))
-    elif (children := _children(node)) is not None:
-        dims = _children(dim)
-        if dims is not None and dims.keys() != children.keys():
+    elif isinstance(node, PackedSequence) and isinstance(dim, int):
+        yield Holder(path, node, dim)
+    elif (members := children(node)) is not None:
+        dims = children(dim)
+        if dims is not None and dims.keys() != members.keys():
             raise ValueError(
-                f"wholebatch.split: {path} has the members {list(children)}, but its dim has "
+                f"wholebatch.split: {path} has the members {list(members)}, but its dim has "
                 f"{list(dims)}. Give one integer, or an integer or None for each member."
             )
-        for key, child in children.items():
+        for key, child in members.items():
             yield from batched(child, dim if dims is None else dims[key], _path_to(path, node, key))
+    elif isinstance(dim, int) and not isinstance(node, str | bytes | int | float | None):
+        yield Holder(path, node, dim)
 
 
-def batched_tensors(trees: Mapping[str, tuple[Any, Any]]) -> list[Batched]:
-    """The tensors to split in each named (tree, dim), once they are found to form one batch."""
-    found = [leaf for name, (tree, dim) in trees.items() for leaf in batched(tree, dim, name)]
+def rows_of(found: list[Batched]) -> int | None:
+    """The rows of tensors that are to form one batch. None if there are none."""
     for leaf in found[1:]:
         rows, first_rows = leaf.tensor.size(leaf.dim), found[0].tensor.size(found[0].dim)
         if rows != first_rows:
@@ -83,15 +100,15 @@ def batched_tensors(trees: Mapping[str, tuple[Any, Any]]) -> list[Batched]:
                 f"{found[0].path} has {first_rows}. Give it its own dim, or None if it has no "
                 "batch, or split it in a call of its own."
             )
-    return found
+    return found[0].tensor.size(found[0].dim) if found else None
 
 
 def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
     """All that is not a container in a tree, each with its path."""
-    if (children := _children(node)) is None:
+    if (members := children(node)) is None:
         yield path, node
     else:
-        for key, child in children.items():
+        for key, child in members.items():
             yield from leaves(child, _path_to(path, node, key))
 
 
@@ -103,7 +120,7 @@ def tensors(node: Any) -> Iterator[Tensor]:
         yield from node.parameters()
         yield from node.buffers()
     else:
-        for child in (_children(node) or {}).values():
+        for child in (children(node) or {}).values():
             yield from tensors(child)
 
 
@@ -111,20 +128,20 @@ def map_tensors(function: Callable[[Tensor], Tensor], node: Any) -> Any:
     """A tree of the same container types, with `function` applied to each tensor."""
     if isinstance(node, Tensor):
         return function(node)
-    if (children := _children(node)) is None:
+    if (members := children(node)) is None:
         return node
-    return _rebuilt(node, {key: map_tensors(function, child) for key, child in children.items()})
+    return _rebuilt(node, {key: map_tensors(function, child) for key, child in members.items()})
 
 
 def replaced(node: Any, path: str, replacements: Mapping[str, Tensor]) -> Any:
     """The tree with other leaves at these paths. A container with none of them is not copied."""
-    if (children := _children(node)) is None:
+    if (members := children(node)) is None:
         return replacements.get(path, node)
     mapped = {
         key: replaced(child, _path_to(path, node, key), replacements)
-        for key, child in children.items()
+        for key, child in members.items()
     }
-    is_same = all(mapped[key] is child for key, child in children.items())
+    is_same = all(mapped[key] is child for key, child in members.items())
     return node if is_same else _rebuilt(node, mapped)
 
 

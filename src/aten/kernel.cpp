@@ -89,6 +89,7 @@ void Kernel::add_result(TensorType type) {
   Result result;
   result.geometry = std::move(type.geometry);
   result.device = device_code(type.element.device);
+  result.is_discrete = at::isIntegralType(type.element.dtype, /*includeBool=*/true);
   results.push_back(std::move(result));
   elements.push_back(type.element);
   rule.combiners.emplace_back();

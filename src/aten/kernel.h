@@ -88,6 +88,9 @@ struct Slicing {
   int32_t window_argument = -1;
   /// If set, the window counts in a contiguous tensor of this operand's shape instead.
   int32_t window_operand = -1;
+  /// An argument that is told which rows of a lookup's table a micro-batch holds: the dimension,
+  /// rows and inner size of each cut, and the first row and the count.
+  int32_t table_argument = -1;
   /// An operand that is added to the result, and so must enter only one partial sum.
   int32_t addend = -1;
   /// Index operands that count 0, 1, 2, ...: each micro-batch counts from zero again.
@@ -122,7 +125,7 @@ struct Implementation {
   using Direct = void (*)(const Stack& arguments, at::TensorList results);
   /// Runs in place of the operator, and leaves returns like the operator's on the stack.
   using Substitute = void (*)(const c10::OperatorHandle& op, Stack& stack);
-  /// Adds the result of a call with these arguments to `total`.
+  /// Adds the result of a call with these arguments to `total`, less any addend.
   using Accumulate = void (*)(const at::Tensor& total, const Stack& arguments);
   /// Calls a form of `op` that returns `dtype` from narrower operands.
   using CallWide = void (*)(const c10::OperatorHandle& op, Stack& stack, at::ScalarType dtype);

@@ -106,9 +106,9 @@ void Account::set_graph_bytes(int64_t bytes) {
   set_budget(budget_);
 }
 
-int64_t Account::room() const {
+int64_t Account::room(int64_t if_freed) const {
   const int64_t granule = std::max<int64_t>(1, budget_ / kGranules);
-  return budget_ - (std::max<int64_t>(spent(), 0) + granule - 1) / granule * granule;
+  return budget_ - (std::max<int64_t>(spent() - if_freed, 0) + granule - 1) / granule * granule;
 }
 
 int64_t Account::peak() { return peak_ = std::max(peak_, memory_->take_peak() + overhead()); }

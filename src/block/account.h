@@ -55,7 +55,7 @@ class Account {
   int64_t overhead() const { return device().is_cpu() ? graph_bytes_ : 0; }
   int64_t spent() const { return memory_->used() + deferred_bytes_ + overhead(); }
   /// What a plan may take. It is rounded down, so that near-equal steps share a cached plan.
-  int64_t room() const;
+  int64_t room(int64_t if_freed = 0) const;
   int64_t peak();
 
   /// `needed` includes what is spent already. `what` needs it.

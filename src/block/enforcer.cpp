@@ -12,6 +12,7 @@ constexpr int64_t kBytesPerStorage = 640;
 
 void Enforcer::run(const std::string& what, c10::function_ref<void()> body) {
   const run::OverrunWatch watch;
+  const run::Relief relief(give_back_);
   try {
     charge_graph();
     const run::Enforcement enforcement(account_.memory());
@@ -64,7 +65,8 @@ void Enforcer::charge_graph() {
   graph_bytes_ = std::max(graph_bytes_, bytes);
   most_graph_bytes_ = std::max(most_graph_bytes_, bytes);
   account_.set_graph_bytes(graph_bytes_);
-  if (!account_.device().is_cpu() || account_.spent() <= account_.budget()) {
+  const auto fits = [&] { return account_.spent() <= account_.budget(); };
+  if (!account_.device().is_cpu() || fits() || (give_back_() && fits())) {
     return;
   }
   const std::string what = "the recorded step and the tensors made in the block so far";

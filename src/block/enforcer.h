@@ -15,14 +15,16 @@ namespace wholebatch {
 class Enforcer {
  public:
   /// See Note [Overdraft]. Other processes would wait for one that is overdrawn, so with peers
-  /// `may_overdraw` is false.
+  /// `may_overdraw` is false. `give_back` frees what can be done without, and says if there was
+  /// any.
   Enforcer(Account& account, const record::Trace& trace, const record::Storages& storages,
-           Frontend& frontend, bool may_overdraw)
+           Frontend& frontend, bool may_overdraw, std::function<bool()> give_back)
       : account_(account),
         trace_(trace),
         storages_(storages),
         frontend_(frontend),
-        may_overdraw_(may_overdraw) {}
+        may_overdraw_(may_overdraw),
+        give_back_(std::move(give_back)) {}
 
   /// Runs `body` under the budget. If that is not enough, throws a BudgetError that blames `what`.
   void run(const std::string& what, c10::function_ref<void()> body);
@@ -50,6 +52,7 @@ class Enforcer {
   const record::Storages& storages_;
   Frontend& frontend_;
   bool may_overdraw_;
+  std::function<bool()> give_back_;
   std::optional<BudgetError> refusal_;
   /// What is charged. It falls only when the graph is compacted, as `node_count_` then shows.
   int64_t graph_bytes_ = 0;

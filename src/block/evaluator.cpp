@@ -3,32 +3,12 @@
 #include <unordered_set>
 
 #include "block/survivors.h"
-#include "plan/cost.h"
 
 namespace wholebatch {
 namespace {
 
-/// A read takes the rest of the pending work along if it is at least this share of it. That is
-/// what makes `loss.item()` after `backward()` free, where it would cost a second forward pass.
-constexpr double kShareWorthJoining = 0.15;
 /// The graph is compacted when at least half of its values, and this many, are finished with.
 constexpr int64_t kLeastFinished = 512;
-
-double work_of(const ir::Graph& graph) {
-  double work = 0;
-  for (const ir::NodeId id : graph.nodes()) {
-    const ir::Node& node = graph.node(id);
-    work += node.kind == ir::Node::Kind::Call ? plan::work_of(*node.signature) : 0;
-  }
-  return work;
-}
-
-Values joined(Values values, const Values& more) {
-  std::unordered_set<ir::ValueId> seen(values.begin(), values.end());
-  std::ranges::copy_if(more, std::back_inserter(values),
-                       [&](ir::ValueId id) { return seen.insert(id).second; });
-  return values;
-}
 
 }  // namespace
 
@@ -45,83 +25,32 @@ Evaluator::Outcome Evaluator::finish(std::vector<Values> choices, bool rehearse)
                            : finish_first(std::move(choices), trace_.effects(), rehearse);
 }
 
-std::vector<Values> Evaluator::choices_for(const Values& values, const passes::Extract& bare,
-                                           const Values& holdable,
-                                           const std::function<Values()>& due) {
-  std::vector<Values> choices;
-  const bool passes_over_data = trace_.has_batch() ? passes::most_rows(bare.graph) > 0
-                                                   : bare.graph.node_count() > bare.leaf_count;
-  if (passes_over_data && bare.leaf_count > 0) {
-    if (const Values all = joined(values, due()); all.size() > values.size()) {
-      const passes::Extract step = trace_.extract(all, {});
-      if (work_of(bare.graph) >= kShareWorthJoining * work_of(step.graph)) {
-        choices.push_back(joined(all, held_.worth_holding(step, live())));
-      }
-    }
-  }
-  choices.push_back(joined(values, holdable));
-  choices.push_back(values);
-  choices.erase(std::ranges::unique(choices).begin(), choices.end());
-  return choices;
-}
-
-std::vector<ir::NodeId> Evaluator::effects_within(const passes::Extract& step) {
-  std::vector<ir::NodeId> within;
-  const auto is_at_hand = [&](ir::ValueId id) {
-    const ir::ValueId buffer = trace_.graph().buffer(id);
-    return trace_.graph().value(buffer).is_known || step.new_values[buffer] != ir::kNone;
-  };
-  // Each process has checks of its own, so with peers they all wait for the end.
-  std::ranges::copy_if(trace_.effects(), std::back_inserter(within), [&](ir::NodeId id) {
-    return peers_ == nullptr && std::ranges::all_of(trace_.graph().operands(id), is_at_hand);
-  });
-  return within;
-}
-
 std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std::string& cause,
                                                  const std::function<Values()>& due) {
+  const run::Relief none;  // A plan counts on the spares that it starts from.
   has_finished_work_ = false;
-  forget_unreachable(values);
-  Selections::Sources sources = selections_.sources_of_read(values);
-  const passes::Extract bare = trace_.extract(values, {});
-  const Values holdable = held_.worth_holding(bare, live());
-  // Peers plan together, and might not agree on whether to try micro-batches that are optional.
-  if (sources.values.empty() && peers_ == nullptr) {
-    sources = selections_.possible_sources_of(joined(values, holdable));
-  }
-  const std::vector<Values> choices = choices_for(values, bare, holdable, due);
-  const std::vector<ir::NodeId> effects = effects_within(bare);
-
-  Evaluation evaluation;
-  const auto first_that_fits = [&](bool is_cautious) {
-    return std::ranges::any_of(choices, [&](const Values& choice) {
-      evaluation = prepare(choice, effects);
-      if (is_cautious) {  // See Note [Selections that last].
-        evaluation.limits.fixed = selections_.micro_batches(sources, bare, evaluation.limits);
+  std::optional<Read> read;
+  std::vector<at::Tensor> data;
+  while (!read) {
+    forget_unreachable(values);
+    read = plan_read(values, due);
+    try {
+      data = read ? launch(read->evaluation, cause, /*rehearse=*/false) : data;
+    } catch (const BudgetError&) {
+      if (!held_.drop_spares()) {
+        throw;
       }
-      return (!is_cautious && &choice == &choices.back()) || launcher_.try_to_fit(evaluation);
-    });
-  };
-  const bool is_repeatable = !sources.values.empty() && first_that_fits(/*is_cautious=*/true);
-  if (!is_repeatable) {
-    first_that_fits(/*is_cautious=*/false);
-  }
-  std::vector<at::Tensor> data = launch(evaluation, cause, /*rehearse=*/false);
-
-  std::erase_if(trace_.effects(),
-                [&](ir::NodeId id) { return std::ranges::binary_search(effects, id); });
-  const Values unfit = selections_.earlier_sources();
-  selections_.note_read(sources, is_repeatable);
-  for (size_t i = 0; i < data.size(); ++i) {
-    const ir::ValueId id = evaluation.roots[i];
-    const bool holds = i >= values.size() || std::ranges::binary_search(holdable, id);
-    if (holds && !trace_.graph().value(id).is_known &&
-        !(trace_.batch(id) && std::ranges::binary_search(unfit, id))) {
-      held_.hold(id, data[i]);
+      read.reset();
     }
   }
+  std::erase_if(trace_.effects(),
+                [&](ir::NodeId id) { return std::ranges::binary_search(read->effects, id); });
+  hold_results(*read, values.size(), data);
   data.resize(values.size());
   const int64_t reachable = forget_unreachable({});
+  if (!read->leaves_all && !read->spares.empty()) {
+    held_.drop_spares(spare_room());
+  }
   held_.spill_most();
   has_finished_work_ = peers_ == nullptr && trace_.graph().value_count() - reachable >=
                                                 std::max(reachable, kLeastFinished);
@@ -135,6 +64,7 @@ std::vector<at::Tensor> Evaluator::read_once(const Values& values, const std::st
 
 Evaluator::Outcome Evaluator::finish_first(std::vector<Values> choices,
                                            std::span<const ir::NodeId> effects, bool rehearse) {
+  const run::Relief none;
   forget_unreachable({});
   const auto prepare_choice = [&](size_t choice) {
     Values roots = choices[choice];
@@ -146,6 +76,18 @@ Evaluator::Outcome Evaluator::finish_first(std::vector<Values> choices,
   };
   Outcome outcome;
   Evaluation evaluation = prepare_choice(0);
+  if (!held_.spares().empty()) {
+    try {
+      if (launcher_.try_to_fit(evaluation) && !is_cheaper_without_spares(evaluation)) {
+        outcome.data = launch(evaluation, "", rehearse);
+        held_.clear();
+        return outcome;
+      }
+    } catch (const BudgetError&) {  // NOLINT(bugprone-empty-catch): there is more room without them
+    }
+    held_.drop_spares();
+    evaluation = prepare_choice(0);
+  }
   while (choices[outcome.choice] != choices.back() && !launcher_.try_to_fit(evaluation)) {
     do {
       ++outcome.choice;
@@ -155,6 +97,17 @@ Evaluator::Outcome Evaluator::finish_first(std::vector<Values> choices,
   outcome.data = launch(evaluation, "", rehearse);
   held_.clear();
   return outcome;
+}
+
+bool Evaluator::is_cheaper_without_spares(const Evaluation& evaluation) {
+  if (evaluation.plan->sweeps.empty() || evaluation.limits.fixed || selections_.has_sources()) {
+    return false;
+  }
+  const Held::WithoutSpares hidden(held_);
+  Evaluation other{evaluation.roots, trace_.extract(evaluation.roots, trace_.effects()),
+                   evaluation.limits};
+  other.limits.bytes = account_.room(/*if_freed=*/held_.spare_bytes());
+  return launcher_.try_to_fit(other) && other.plan->cost < evaluation.plan->cost;
 }
 
 Evaluation Evaluator::prepare(Values roots, std::span<const ir::NodeId> effects) {

@@ -17,6 +17,7 @@ class Evaluator final : private dist::Evaluations {
   Evaluator(const Options& options, record::Trace& trace, record::Storages& storages,
             Account& account, Reporter& reporter, Frontend& frontend)
       : trace_(trace),
+        account_(account),
         storages_(storages),
         held_(options, trace, account, reporter),
         launcher_(options, trace, account, reporter, held_, frontend) {}
@@ -36,13 +37,42 @@ class Evaluator final : private dist::Evaluations {
   /// Drops the nodes that reads have finished with, if they are many. That changes the ids of all
   /// values, so call it only where none is at hand.
   void release_finished();
+  /// Returns whether there were any. See Note [Spares].
+  bool drop_spares() { return held_.drop_spares(); }
 
  private:
+  /// A read, with what it computes besides.
+  struct Read {
+    Selections::Sources sources;
+    /// The checks that run along with it.
+    std::vector<ir::NodeId> effects;
+    /// Both are sorted.
+    Values holdable;
+    Values spares;
+    Evaluation evaluation;
+    /// See Note [Selections that last].
+    bool is_cautious = false;
+    bool leaves_all = false;
+  };
+
   std::vector<at::Tensor> read_and_hold(const Values& values, const std::string& cause,
                                         const std::function<Values()>& due) override;
   std::vector<at::Tensor> read_once(const Values& values, const std::string& cause) override;
   Outcome finish_first(std::vector<Values> choices, std::span<const ir::NodeId> effects,
                        bool rehearse) override;
+
+  /// Nothing if it has given up spares, and must be called again.
+  std::optional<Read> plan_read(const Values& values, const std::function<Values()>& due);
+  /// Plans a read of `roots`, whose own values need `bare`. Returns whether that fits.
+  bool try_read(Read& read, const Values& roots, const passes::Extract& bare, bool is_cautious,
+                bool may_cut = true);
+  bool try_with_spares(Read& read, const Values& roots, const passes::Extract& bare, Values spares,
+                       bool may_cut);
+  bool try_leaving_all(Read& read, const Values& roots, const passes::Extract& bare);
+  void hold_results(const Read& read, size_t asked_for, const std::vector<at::Tensor>& data);
+  /// What spares may take once not everything fits.
+  int64_t spare_room() const;
+  bool is_cheaper_without_spares(const Evaluation& evaluation);
 
   /// The sets of values that a read may compute, from the most to the fewest.
   std::vector<Values> choices_for(const Values& values, const passes::Extract& bare,
@@ -60,12 +90,15 @@ class Evaluator final : private dist::Evaluations {
   int64_t forget_unreachable(const Values& also);
 
   record::Trace& trace_;
+  const Account& account_;
   record::Storages& storages_;
   Held held_;
   Selections selections_{trace_, held_};
   Launcher launcher_;
   dist::Peers* peers_ = nullptr;
   bool has_finished_work_ = false;
+  /// The most bytes that one read has left, of those that did not leave all.
+  int64_t most_spare_bytes_ = 0;
 };
 
 }  // namespace wholebatch

@@ -11,6 +11,8 @@ namespace {
 /// With `spill=`, held values may take this share of the budget. So may they in a step that has no
 /// batch of several rows, where nothing tells its activations from what is worth holding.
 constexpr int64_t kHeldShare = 8;
+/// Peers must hold the same whatever their budgets, so theirs is a limit on each choice.
+constexpr int64_t kLargestSharedChoice = int64_t{16} << 20;
 
 }  // namespace
 
@@ -20,11 +22,17 @@ Values Held::worth_holding(const passes::Extract& step, const Values& live) cons
   cuts.follow_marks(/*slides=*/false, /*is_batch=*/true);
   int64_t room = INT64_MAX;
   int64_t largest = INT64_MAX;
-  if (!trace_.has_batch() && options_.batch_across == nullptr) {  // Peers must hold the same.
+  const bool has_peers = options_.batch_across != nullptr;
+  if (!trace_.has_batch() && !has_peers) {  // Peers must hold the same.
     room = account_.budget() / kHeldShare;
     largest = room / kHeldShare;
-    std::ranges::for_each(data_ | std::views::keys,
-                          [&](ir::ValueId id) { room -= graph.bytes(id); });
+    std::ranges::for_each(held_for_good(), [&](ir::ValueId id) { room -= graph.bytes(id); });
+  }
+  // Who reads an index or a mask goes on by it, so the graph must too. See Note [Ties].
+  const Values choices = passes::find_choices(step.graph, step.graph.roots);
+  int64_t choice_room = has_peers ? INT64_MAX : account_.budget() / kHeldShare;
+  for (const ir::ValueId id : choices.empty() ? Values() : held_for_good()) {
+    choice_room -= graph.type(id).is_discrete ? graph.bytes(id) : 0;
   }
   Values values;
   graph.walk(live, [&](ir::ValueId id) {
@@ -35,17 +43,42 @@ Values Held::worth_holding(const passes::Extract& step, const Values& live) cons
     const bool holds = is_computed && !trace_.batch(id) && !cuts.split(in_step) &&
                        graph.buffer(id) == id && trace_.is_work(id) &&
                        graph.bytes(id) <= std::min(largest, room);
-    if (holds) {
+    const bool is_choice = is_computed && std::ranges::binary_search(choices, in_step) &&
+                           graph.bytes(id) <= (has_peers ? kLargestSharedChoice : choice_room);
+    if (holds || is_choice) {
       values.push_back(id);
-      room -= graph.bytes(id);
+      (holds ? room : choice_room) -= graph.bytes(id);
     }
-    return !holds;
+    return !holds && !is_choice;
   });
   std::ranges::sort(values);
   return values;
 }
 
+Values Held::held_for_good() const {
+  Values spares = spares_;
+  std::ranges::sort(spares);
+  Values values;
+  std::ranges::set_difference(data_ | std::views::keys, spares, std::back_inserter(values));
+  return values;
+}
+
+Held::WithoutSpares::WithoutSpares(Held& held)
+    : held_(held), was_hidden_(std::exchange(held.are_spares_hidden_, true)) {
+  for (size_t i = 0; i < held_.spares_.size() && !was_hidden_; ++i) {
+    held_.trace_.set_known(held_.spares_[i], false);
+  }
+}
+
+Held::WithoutSpares::~WithoutSpares() {
+  held_.are_spares_hidden_ = was_hidden_;
+  for (size_t i = 0; i < held_.spares_.size() && !was_hidden_; ++i) {
+    held_.trace_.set_known(held_.spares_[i], true);
+  }
+}
+
 void Held::hold(ir::ValueId id, at::Tensor data) {
+  const WithoutSpares hidden(*this);
   if (!passes::selected_from(trace_.graph(), id).empty()) {
     selections_.push_back(id);
   }
@@ -53,18 +86,60 @@ void Held::hold(ir::ValueId id, at::Tensor data) {
   trace_.set_known(id, true);
 }
 
+void Held::hold_spare(ir::ValueId id, at::Tensor data, bool is_cautious) {
+  const WithoutSpares hidden(*this);
+  hold(id, std::move(data));
+  trace_.set_known(id, false);
+  are_spares_cautious_ = is_cautious && (are_spares_cautious_ || spares_.empty());
+  spares_.push_back(id);
+}
+
+int64_t Held::spare_bytes() const {
+  int64_t bytes = 0;
+  std::ranges::for_each(spares_, [&](ir::ValueId id) { bytes += trace_.graph().bytes(id); });
+  return bytes;
+}
+
+void Held::note_use_of_spares(const passes::Extract& step) {
+  std::ranges::stable_partition(spares_,
+                                [&](ir::ValueId id) { return step.new_values[id] == ir::kNone; });
+}
+
+bool Held::drop_spares(int64_t left_bytes) {
+  const size_t count = spares_.size();
+  int64_t bytes = spare_bytes();
+  drop_spares_if([&](ir::ValueId id) {
+    return std::exchange(bytes, bytes - trace_.graph().bytes(id)) > left_bytes;
+  });
+  return spares_.size() < count;
+}
+
+void Held::drop_spares_if(c10::function_ref<bool(ir::ValueId)> is_dropped) {
+  for (const ir::ValueId id : std::exchange(spares_, {})) {
+    if (is_dropped(id)) {
+      data_.erase(id);
+      trace_.set_known(id, false);
+    } else {
+      spares_.push_back(id);
+    }
+  }
+  std::erase_if(selections_, [&](ir::ValueId id) { return !data_.contains(id); });
+}
+
 const run::Data* Held::find(ir::ValueId id) const {
   const auto found = data_.find(id);
   return found == data_.end() ? nullptr : &found->second;
 }
 
-void Held::forget(ir::ValueId selection) {
-  data_.erase(selection);
-  std::erase(selections_, selection);
-  trace_.set_known(selection, false);
+void Held::forget(ir::ValueId id) {
+  data_.erase(id);
+  std::erase(selections_, id);
+  std::erase(spares_, id);
+  trace_.set_known(id, false);
 }
 
 void Held::clear() {
+  drop_spares();
   data_.clear();
   selections_.clear();
 }
@@ -77,6 +152,12 @@ std::vector<bool> Held::keep_reachable(Values roots) {
     reachable[id] = true;
     return is_new;
   };
+  if (!spares_.empty()) {
+    graph.walk(roots, reach);
+    drop_spares_if([&](ir::ValueId id) { return !reachable[id]; });
+    reachable.assign(reachable.size(), false);
+  }
+  const WithoutSpares hidden(*this);
   graph.walk(roots, reach);
   // One that only another selection needs stays as it is, or a running maximum would keep the
   // graph of every step.
@@ -104,7 +185,9 @@ void Held::spill_most() {
   }
   const KernelScope scope;
   int64_t room = account_.budget() / kHeldShare;
-  for (auto& [id, data] : std::views::reverse(data_)) {
+  const Values held = held_for_good();
+  for (const ir::ValueId id : std::views::reverse(held)) {
+    run::Data& data = data_.at(id);
     if (!data.tensor.defined() || trace_.graph().type(id).opaque ||
         data.tensor.device() != account_.device()) {
       continue;
@@ -122,7 +205,9 @@ void Held::spill_most() {
 }
 
 Values Held::compact_trace(const Values& roots) {
-  std::ranges::for_each(selections_, [&](ir::ValueId id) { trace_.set_known(id, false); });
+  for (const Values* ids : {&selections_, &spares_}) {
+    std::ranges::for_each(*ids, [&](ir::ValueId id) { trace_.set_known(id, false); });
+  }
   Values renumbered = trace_.compact(roots);
   for (auto& [old, data] : std::exchange(data_, {})) {
     if (const ir::ValueId id = renumbered[old]; id != ir::kNone) {
@@ -130,9 +215,10 @@ Values Held::compact_trace(const Values& roots) {
       data_[id] = std::move(data);
     }
   }
-  std::ranges::transform(selections_, selections_.begin(),
-                         [&](ir::ValueId id) { return renumbered[id]; });
-  std::erase(selections_, ir::kNone);
+  for (Values* ids : {&selections_, &spares_}) {
+    std::ranges::transform(*ids, ids->begin(), [&](ir::ValueId id) { return renumbered[id]; });
+    std::erase(*ids, ir::kNone);
+  }
   return renumbered;
 }
 

@@ -67,6 +67,7 @@ plan::Limits Launcher::limits_for(const Values& roots, std::span<const ir::NodeI
   plan::Limits limits{account_.room(), options_.micro_batch.value_or(INT64_MAX),
                       options_.spill.has_value(), device_code(account_.device()),
                       is_shared ? &peers_->spread() : nullptr};
+  limits.split_rows = reporter_.split_rows();
   if (peers_ != nullptr && !is_shared) {
     limits.fixed.emplace();  // Each process computes these alone, and all must get the same bits.
   }

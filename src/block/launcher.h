@@ -25,6 +25,10 @@ class Launcher {
   /// Call before `limits_for`, so that what libraries keep for this step counts as spent.
   void claim_workspace(const ir::Graph& step) const;
   plan::Limits limits_for(const Values& roots, std::span<const ir::NodeId> effects) const;
+  /// Whether `micro_batch` has the batch cut, whatever the budget.
+  bool is_capped() const {
+    return options_.micro_batch.value_or(INT64_MAX) < reporter_.split_rows();
+  }
   /// Gives it a plan. Returns whether that fits, on every process that takes part.
   bool try_to_fit(Evaluation& evaluation);
   /// Throws BudgetError if it does not fit. With `rehearse`, only reports what it would take.

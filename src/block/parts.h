@@ -8,7 +8,7 @@
 
 namespace wholebatch {
 
-/// All that an open block consists of. Each part uses only those above it.
+/// All that an open block consists of. Each part uses only those above it, or calls back.
 struct BlockParts {
   BlockParts(Options chosen, Frontend& host);
 
@@ -24,7 +24,9 @@ struct BlockParts {
       options.batch_across != nullptr
           ? std::make_unique<dist::Peers>(*options.batch_across, trace, frontend)
           : nullptr;
-  Enforcer enforcer{account, trace, storages, frontend, /*may_overdraw=*/!peers};
+  Enforcer enforcer{account, trace, storages, frontend, /*may_overdraw=*/!peers, [this] {
+                      return evaluator.drop_spares();
+                    }};
   Keeper keeper{options, trace, storages, journal, account};
   Reporter reporter{options, trace, account, frontend};
   Evaluator evaluator{options, trace, storages, account, reporter, frontend};

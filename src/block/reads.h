@@ -25,6 +25,9 @@ class Reads final : public record::Runner {
                                const std::string& cause) override;
   void use_device(at::Device device) override { account_.use_device(device); }
   void ran_whole(const record::Site& site) override { reporter_.note_whole_op(site); }
+  void made_at_once(const std::string& name, const at::Tensor& result) override {
+    reporter_.note_made_at_once(name, result);
+  }
   void drew_by_counter() override { reporter_.note_counter_draw(); }
   void with_heap(int64_t bytes, const std::function<void()>& kernel) override;
   void drew_at_once(std::span<const at::Tensor> results) override;

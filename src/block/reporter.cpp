@@ -19,7 +19,13 @@ std::string to_string(const record::Site& site) { return describe_site(site.name
 
 }  // namespace
 
-void Reporter::note_split(int64_t rows) { rows_ = std::max(rows_, rows); }
+void Reporter::note_made_at_once(const std::string& name, const at::Tensor& result) {
+  const int64_t bytes = result.numel() * result.element_size();
+  if (bytes >= WholeValues::kLeastBytes && result.device() == account_.device()) {
+    whole_values_.add({bytes, result.sizes().vec(), to_string({name, frontend_.where()}),
+                       "its operator has to run at once"});
+  }
+}
 
 void Reporter::note_whole_op(const record::Site& site) {
   add_whole_op(report_, site.name, site.where, options_.strict);
@@ -36,17 +42,26 @@ void Reporter::note_whole_ops(const Evaluation& evaluation) {
   }
   for (const ir::NodeId id : step.graph.nodes()) {
     const ir::NodeId old = step.old_nodes[id];
-    if (step.graph.node(id).kind == ir::Node::Kind::Call && trace_.choice(old).lacks_rule &&
-        !is_cut[id] && !trace_.was_evaluated(old)) {
+    if (step.graph.node(id).kind != ir::Node::Kind::Call || !trace_.choice(old).lacks_rule ||
+        is_cut[id] || trace_.was_evaluated(old)) {
+      continue;
+    }
+    // A view can lose an axis that a lookup has made, and that nobody has asked to have cut.
+    if (!step.graph.node(id).is_view() ||
+        batches_.contains(trace_.batch(trace_.graph().operands(old)[0]).rows)) {
       note_whole_op(trace_.site(old));
     }
   }
 }
 
+Explainer::Sites Reporter::sites_of(const Evaluation& evaluation) const {
+  return [this, &evaluation](ir::NodeId id) {
+    return to_string(trace_.site(evaluation.step.old_nodes[id]));
+  };
+}
+
 Explainer Reporter::explain(const Evaluation& evaluation) const {
-  return {evaluation.step.graph, *evaluation.plan, [this, &evaluation](ir::NodeId id) {
-            return to_string(trace_.site(evaluation.step.old_nodes[id]));
-          }};
+  return {evaluation.step.graph, *evaluation.plan, sites_of(evaluation), batches_};
 }
 
 Spent Reporter::spent_of(int64_t bytes) const {
@@ -76,6 +91,7 @@ void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& 
   const int64_t first_sweep = std::ssize(report_.sweeps);
   const int64_t first_phase = std::ssize(report_.phases);
   explain(evaluation).add_to(report_, spent_of(spent), cause);
+  whole_values_.add(step.graph, plan, sites_of(evaluation), /*is_read=*/!read.empty());
   if (!read.empty() && std::ssize(report_.sweeps) > first_sweep) {
     reads_.push_back({cause,
                       plan.work,
@@ -146,7 +162,7 @@ BudgetError Reporter::does_not_fit(const Evaluation& evaluation) const {
 
 void Reporter::warn_if_idle() {
   constexpr double kRounding = 1.001;
-  if (rows_ < 0 && report_.sweeps.empty() && work_ <= kRounding * plain_work_ &&
+  if (batches_.empty() && report_.sweeps.empty() && work_ <= kRounding * plain_work_ &&
       report_.spilled_bytes == 0) {
     frontend_.warn(
         "wholebatch: this block split nothing. Pass the batch through wholebatch.split inside it.");
@@ -168,9 +184,10 @@ Report Reporter::finish(int64_t graph_bytes) {
   report.peak_bytes = account_.peak();
   report.graph_bytes = graph_bytes;
   report.recompute_ratio = plain_work_ > 0 ? work_ / plain_work_ : 1;
-  if (report.sweeps.empty() && rows_ >= 0) {
+  report.whole_values = whole_values_.beside(std::max(report.peak_bytes, report.predicted_bytes));
+  if (const int64_t rows = split_rows(); report.sweeps.empty() && !batches_.empty()) {
     report.sweeps.push_back(
-        {rows_, std::min(rows_, options_.micro_batch.value_or(rows_)), "nothing needs splitting"});
+        {rows, std::min(rows, options_.micro_batch.value_or(rows)), "nothing needs splitting"});
   }
   return report;
 }

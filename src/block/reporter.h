@@ -2,12 +2,13 @@
 
 // Telling the user what a block did: its report, its warnings, and why a step does not fit.
 
+#include <set>
 #include <string>
 #include <vector>
 
 #include "block/account.h"
 #include "block/evaluation.h"
-#include "common/explain.h"
+#include "common/whole_values.h"
 #include "record/trace.h"
 #include "wholebatch/report.h"
 
@@ -18,7 +19,10 @@ class Reporter {
   Reporter(const Options& options, record::Trace& trace, Account& account, Frontend& frontend)
       : options_(options), trace_(trace), account_(account), frontend_(frontend) {}
 
-  void note_split(int64_t rows);
+  void note_split(int64_t rows) { batches_.insert(rows); }
+  /// The most rows that were split, or zero.
+  int64_t split_rows() const { return batches_.empty() ? 0 : *batches_.rbegin(); }
+  void note_made_at_once(const std::string& name, const at::Tensor& result);
   void note_counter_draw() { ++report_.counter_draws; }
   void note_spill(int64_t bytes) { report_.spilled_bytes += bytes; }
   /// These two throw in a strict block.
@@ -47,6 +51,7 @@ class Reporter {
   };
 
   void join_trivial_reads(Report& report) const;
+  Explainer::Sites sites_of(const Evaluation& evaluation) const;
   Explainer explain(const Evaluation& evaluation) const;
   Spent spent_of(int64_t bytes) const;
   void warn_if_costly(const Evaluation& evaluation);
@@ -56,8 +61,9 @@ class Reporter {
   Account& account_;
   Frontend& frontend_;
   Report report_;
-  /// The most rows that were split, or -1.
-  int64_t rows_ = -1;
+  /// The lengths that were split.
+  std::set<int64_t> batches_;
+  WholeValues whole_values_;
   std::vector<Read> reads_;
   /// Of the largest evaluation, and of all.
   double most_work_ = 0;

@@ -29,21 +29,27 @@ class Compared {
 }  // namespace
 
 bool Selections::forget_stale(const passes::Extract& step) {
-  if (held_.selections().empty()) {
-    return false;
-  }
-  const Compared compared(step, Comparisons::AllAndPairings);
   Values stale;
-  std::ranges::copy_if(held_.selections(), std::back_inserter(stale), [&](ir::ValueId id) {
-    return compared.has(id) &&
-           std::ranges::any_of(passes::selected_from(trace_.graph(), id),
-                               [&](ir::ValueId source) { return compared.computes(source); });
-  });
+  const auto find_stale = [&](const Values& held, Comparisons counted, bool is_picked_from) {
+    if (held.empty()) {
+      return;
+    }
+    const Compared compared(step, counted);
+    const Held::WithoutSpares hidden(held_);
+    std::ranges::copy_if(held, std::back_inserter(stale), [&](ir::ValueId id) {
+      return compared.has(id) &&
+             std::ranges::any_of(passes::selected_from(trace_.graph(), id, is_picked_from),
+                                 [&](ir::ValueId source) { return compared.computes(source); });
+    });
+  };
+  find_stale(held_.selections(), Comparisons::AllAndPairings, /*is_picked_from=*/false);
+  find_stale(held_.spares(), Comparisons::All, /*is_picked_from=*/true);
   std::ranges::for_each(stale, [&](ir::ValueId id) { held_.forget(id); });
   return !stale.empty();
 }
 
 Selections::Sources Selections::sources_of_read(const Values& values) {
+  const Held::WithoutSpares hidden(held_);
   Values sources;
   for (const ir::ValueId id : values) {
     std::ranges::copy(passes::selected_from(trace_.graph(), id), std::back_inserter(sources));
@@ -64,6 +70,7 @@ Selections::Sources Selections::sources_of_read(const Values& values) {
 }
 
 Selections::Sources Selections::possible_sources_of(const Values& values) const {
+  const Held::WithoutSpares hidden(held_);
   Values sources;
   for (const ir::ValueId id : values) {
     if (at::isFloatingType(trace_.type(id).element.dtype) &&
@@ -78,6 +85,7 @@ Selections::Sources Selections::possible_sources_of(const Values& values) const 
 }
 
 Values Selections::earlier_sources() const {
+  const Held::WithoutSpares hidden(held_);
   Values sources;
   std::ranges::copy(sources_ | std::views::keys, std::back_inserter(sources));
   for (const ir::ValueId id : held_.selections()) {
@@ -90,7 +98,7 @@ Values Selections::earlier_sources() const {
 const plan::MicroBatches& Selections::micro_batches(const Sources& sources,
                                                     const passes::Extract& step,
                                                     const plan::Limits& limits) {
-  if (sources_.empty() && (sources.are_certain || possible_sources_.empty())) {
+  if (starts_anew(sources)) {
     possible_sources_.clear();
     micro_batches_.clear();
   }
@@ -109,7 +117,7 @@ void Selections::note_read(const Sources& sources, bool is_repeatable) {
 }
 
 void Selections::constrain(Evaluation& evaluation) const {
-  if (sources_.empty() && possible_sources_.empty()) {
+  if (!has_sources()) {
     return;
   }
   const Compared with_any(evaluation.step, Comparisons::All);

@@ -11,6 +11,8 @@
 //   outside the graph takes the same ones.
 // - Whoever reads split values, or a few of their rows, may pick one outside the graph, as in
 //   `h[h > 0].max()`. Most do not, so here the same micro-batches are taken only if they fit.
+// - Spares stand between such values and their inputs, and may be given up at any time. So they are
+//   computed in those micro-batches too, and others are given up when a read selects.
 
 #include <set>
 
@@ -22,8 +24,8 @@ class Selections {
  public:
   Selections(const record::Trace& trace, Held& held) : trace_(trace), held_(held) {}
 
-  /// Forgets the held selections that the step would compare with values that it computes again.
-  /// Returns whether there were any.
+  /// Forgets the held selections and spares that the step would compare with values that it
+  /// computes again. Returns whether there were any.
   bool forget_stale(const passes::Extract& step);
 
   /// The values among which a read selects, or lets its reader select.
@@ -39,6 +41,13 @@ class Selections {
   /// In order, the values among which earlier evaluations have selected. One that was computed
   /// again since may have rounded otherwise, and must not be held.
   Values earlier_sources() const;
+  /// Whether earlier reads have selected, and whether the graph itself has in one.
+  bool has_sources() const { return !sources_.empty() || !possible_sources_.empty(); }
+  bool has_certain_sources() const { return !sources_.empty(); }
+  /// Whether a read with such sources would get other micro-batches than those before it.
+  bool starts_anew(const Sources& sources) const {
+    return sources_.empty() && (sources.are_certain || possible_sources_.empty());
+  }
   /// The micro-batches for a read with such sources. `step` computes no more than what is read.
   const plan::MicroBatches& micro_batches(const Sources& sources, const passes::Extract& step,
                                           const plan::Limits& limits);

@@ -21,12 +21,9 @@ double cost_ratio(const plan::Plan& plan, const plan::Limits& limits) {
   return plan.plain_work > 0 ? (calls_count ? plan.cost : plan.work) / plan.plain_work : 1;
 }
 
-/// "batch", or by an example "dimension 1 of [1, 8192, 256]".
+/// By an example, such as "dimension 1 of [1, 8192, 256]".
 std::string name_axis(const plan::Program& program, plan::AxisId id, plan::OpId barrier) {
   const plan::Axis& axis = program.axes[id];
-  if (axis.is_batch) {
-    return "batch";
-  }
   const auto name = [&](plan::SlotId slot, ir::Layout layout) {
     return "dimension " + std::to_string(layout.dim) + " of " +
            ir::to_string(program.slots[slot].type().geometry.sizes);
@@ -97,9 +94,11 @@ void Explainer::add_sweeps(Report& report, const plan::Plan& plan, const std::st
                            int64_t depth) const {
   for (size_t index = 0; const plan::Sweep& sweep : plan.sweeps) {
     const plan::Group& barriers = plan.schedule->sweeps[index++];
-    report.sweeps.push_back({sweep.rows, sweep.micro_batch,
-                             prefix + describe(*plan.program, barriers.back()),
-                             name_axis(*plan.program, sweep.axis, barriers[0]), depth});
+    const bool is_batch = plan.program->axes[sweep.axis].is_batch &&
+                          (batches_.empty() || batches_.contains(sweep.rows));
+    report.sweeps.push_back(
+        {sweep.rows, sweep.micro_batch, prefix + describe(*plan.program, barriers.back()),
+         is_batch ? "batch" : name_axis(*plan.program, sweep.axis, barriers[0]), depth});
     if (sweep.body) {
       add_sweeps(report, *sweep.body->plan, prefix, depth + 1);
     }
@@ -121,7 +120,9 @@ void Explainer::add_to(Report& report, Spent spent, const std::string& reader) c
   }
 
   add_sweeps(report, plan_, reader.empty() ? "" : reader + ", for ", 0);
-  if (const int64_t rows = plan_.batch_rows; plan_.sweeps.empty() && rows > 0) {
+  const int64_t rows =
+      std::min(plan_.batch_rows, batches_.empty() ? INT64_MAX : *batches_.rbegin());
+  if (plan_.sweeps.empty() && rows > 0) {
     report.sweeps.push_back({rows, rows, reader.empty() ? "the batch fits" : reader});
   }
 }

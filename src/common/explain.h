@@ -3,6 +3,7 @@
 // Putting a plan into the user's words, for every front end.
 
 #include <functional>
+#include <set>
 #include <string>
 
 #include "plan/plan.h"
@@ -35,9 +36,11 @@ class Explainer {
   /// Gives `describe_site` of a node of the graph.
   using Sites = std::function<std::string(ir::NodeId)>;
 
-  /// `graph` is what was planned.
-  Explainer(const ir::Graph& graph, const plan::Plan& plan, Sites sites)
-      : graph_(graph), plan_(plan), sites_(std::move(sites)) {}
+  /// `graph` is what was planned. If `batches` has the lengths that the user split, no axis of
+  /// another length is called the batch.
+  Explainer(const ir::Graph& graph, const plan::Plan& plan, Sites sites,
+            std::set<int64_t> batches = {})
+      : graph_(graph), plan_(plan), sites_(std::move(sites)), batches_(std::move(batches)) {}
 
   /// Adds the plan's memory, phases and sweeps. `reader` is what needed its values in mid-step, if
   /// anything did.
@@ -60,6 +63,7 @@ class Explainer {
   const ir::Graph& graph_;
   const plan::Plan& plan_;
   Sites sites_;
+  std::set<int64_t> batches_;
 };
 
 }  // namespace wholebatch

@@ -1,6 +1,7 @@
 #include "wholebatch/report.h"
 
 #include <iomanip>
+#include <ranges>
 #include <sstream>
 
 #include "ir/text.h"
@@ -11,6 +12,7 @@ namespace {
 
 /// A table shows this many sweeps from each end. The rest are in `sweeps`.
 constexpr size_t kSweepsShown = 10;
+constexpr size_t kValuesShown = 8;
 
 std::ostringstream plain_stream() {
   std::ostringstream out;
@@ -99,6 +101,18 @@ std::string Report::to_table() const {
       out << " (" << op.count << " times)";
     }
   }
+  out << (whole_values.empty() ? "" : "\n\n  Large values that stayed whole:");
+  for (const WholeValue& value : whole_values | std::views::take(kValuesShown)) {
+    out << "\n    " << std::setw(11) << format_bytes(value.bytes) << "  "
+        << ir::to_string(value.shape) << " from " << value.cause;
+    if (value.count > 1) {
+      out << " (" << value.count << " times)";
+    }
+    out << "\n" << std::string(17, ' ') << "because " << value.reason;
+  }
+  if (whole_values.size() > kValuesShown) {
+    out << "\n    and " << whole_values.size() - kValuesShown << " more in whole_values";
+  }
   if (counter_draws > 0) {
     out << "\n\n  Counter-based random draws: " << counter_draws
         << ". They differ from a plain run's with the same seed;\n  random=\"torch\" makes them "
@@ -120,6 +134,13 @@ std::string Report::to_json() const {
   for (const char* comma = ""; const WholeOp& op : whole_ops) {
     out << comma << R"({"name": )" << json_string(op.name) << R"(, "where": )"
         << json_string(op.where) << R"(, "count": )" << op.count << "}";
+    comma = ", ";
+  }
+  out << R"(], "whole_values": [)";
+  for (const char* comma = ""; const WholeValue& value : whole_values) {
+    out << comma << R"({"bytes": )" << value.bytes << R"(, "shape": )" << ir::to_string(value.shape)
+        << R"(, "cause": )" << json_string(value.cause) << R"(, "reason": )"
+        << json_string(value.reason) << R"(, "count": )" << value.count << "}";
     comma = ", ";
   }
   out << R"(], "sweeps": [)";

@@ -129,6 +129,7 @@ std::string to_string(const Rule& rule) {
   std::string text;
   for (const Factor& factor : rule.factors) {
     text += std::to_string(factor.size) + (factor.is_ordered ? " in order" : "") +
+            (factor.side == Factor::Side::Table ? " rows of a table" : "") +
             (factor.slides ? " with a halo of " + std::to_string(factor.halo) : "") + ":";
     for (size_t i = 0; i < factor.operands.size(); ++i) {
       text += (i == 0 ? " " : ",") + to_string(factor.operands[i], "-");

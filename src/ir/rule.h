@@ -46,7 +46,21 @@ struct Place {
 //
 // Overlapping pieces would count twice in a sum. A summed result must be linear in one operand,
 // `terms`, of which each piece gets its own rows only, and zeros for the others.
+//
+// Note [Lookups]
+// A lookup takes or puts the rows of a table, its first operand, at the entries of an index. No
+// piece of the one side matches a piece of the other, so one side stays whole, and it has factors
+// for both choices:
+//
+//                       y = x[index]                     x[index] += y
+//   along the entries   x is whole                       each piece adds into all of x
+//   along the table     each piece fills its rows of y   y is whole
+//
+// So an axis ends at a lookup, and another begins there, whose length may depend on data: the rows
+// that a mask selects, a graph's edges, or an expert's tokens. The smaller side stays whole.
 struct Factor {
+  enum class Side : uint8_t { None, Entries, Table };
+
   int64_t size = 0;
   std::vector<Place> operands;
   std::vector<Place> results;
@@ -57,6 +71,10 @@ struct Factor {
   bool slides = false;
   int64_t halo = 0;
   int32_t terms = -1;
+  /// See Note [Lookups].
+  Side side = Side::None;
+  /// Kernel workspace that only a cut along this factor takes, for all rows.
+  int64_t workspace = 0;
 
   /// The rows that a tensor has in a piece.
   Rows rows_at(Place place, Rows piece) const;
@@ -80,6 +98,7 @@ struct Rule {
   Layout result_layout(size_t result, Cut cut) const;
 
   bool slides(Cut cut) const { return cut && factors[cut.dim].slides; }
+  Factor::Side side(Cut cut) const { return cut ? factors[cut.dim].side : Factor::Side::None; }
 };
 
 /// The piece of an operator that one sweep is at. With nested sweeps a call has several, from the

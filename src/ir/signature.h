@@ -57,6 +57,8 @@ struct Signature : std::enable_shared_from_this<Signature> {
     int64_t sum_itemsize = 0;
     /// Meaningful only to the kernels that share it, so it cannot be sliced, joined or stored.
     bool opaque = false;
+    /// It holds integers or booleans.
+    bool is_discrete = false;
     Relation relation = Relation::Mixes;
   };
 
@@ -80,6 +82,8 @@ struct Signature : std::enable_shared_from_this<Signature> {
   bool linear = false;
   /// It can add a partial sum to an accumulator without making the partial sum first.
   bool accumulates = false;
+  /// If not zero, the result is the first operand with no more than this written over.
+  int64_t patch_bytes = 0;
   /// It copies its last operand from the host to an accelerator.
   bool uploads = false;
   /// Its leaves are the operands, in order, and its roots the results. It shows no leaf through a

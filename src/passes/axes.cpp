@@ -44,7 +44,7 @@ std::vector<Family> largest_families(const Cuts& cuts) {
   for (ValueId id = 0; id < graph.value_count(); ++id) {
     const Node& node = graph.node(graph.value(id).node);
     if (node.kind == Node::Kind::Call && !node.is_view() && !cuts.cut(graph.value(id).node) &&
-        !is_root[id] && graph.bytes(id) >= kLeastBytes) {
+        node.signature->patch_bytes == 0 && !is_root[id] && graph.bytes(id) >= kLeastBytes) {
       Family& family = by_shape[graph.type(id).geometry.sizes];
       family.values.push_back(id);
       family.bytes += graph.bytes(id);
@@ -140,13 +140,21 @@ class BackTracer {
   std::map<ValueId, Layout> wanted_;
 };
 
+struct Merit {
+  int64_t whole_bytes = 0;
+  bool slides = false;
+};
+
 /// Nothing if the axis cannot be used.
-std::optional<int64_t> whole_bytes_along(const Graph& graph, const Marks& marks) {
+std::optional<Merit> merit_of(const Graph& graph, const Marks& marks) {
   const Graph expanded = expand(graph, marks, /*slides=*/true);
   Cuts cuts(expanded);
   cuts.follow_marks(/*slides=*/true, /*is_batch=*/false);
   cuts.gather_early(/*computing=*/true);
-  return cuts.respects_opaque() ? std::optional(cuts.whole_bytes()) : std::nullopt;
+  const bool slides = std::ranges::any_of(expanded.nodes(), [&](NodeId id) {
+    return expanded.node(id).signature->rule.slides(cuts.cut(id));
+  });
+  return cuts.respects_opaque() ? std::optional(Merit{cuts.whole_bytes(), slides}) : std::nullopt;
 }
 
 }  // namespace
@@ -165,7 +173,8 @@ std::vector<Marks> find_axes(const Graph& graph) {
   }
   const auto bar = static_cast<int64_t>(kWorthCutting * static_cast<double>(none.whole_bytes()));
   std::vector<Marks> tried;
-  std::map<int64_t, size_t> by_bytes;  // Two that leave the same bytes are taken for one.
+  // Two that leave the same bytes are taken for one. Each has its index, and whether it slides.
+  std::map<int64_t, std::pair<size_t, bool>> by_bytes;
   for (size_t next = 0; next < std::min(seeds.size(), kSeeds); ++next) {
     BackTracer traced(graph, seeds[next]);
     for (const Seed part : traced.parts) {
@@ -175,16 +184,21 @@ std::vector<Marks> find_axes(const Graph& graph) {
     }
     if (std::ranges::find(tried, traced.marks) == tried.end()) {
       tried.push_back(std::move(traced.marks));
-      if (const auto bytes = whole_bytes_along(graph, tried.back()); bytes && *bytes < bar) {
-        by_bytes.try_emplace(*bytes, tried.size() - 1);
+      if (const auto merit = merit_of(graph, tried.back()); merit && merit->whole_bytes < bar) {
+        by_bytes.try_emplace(merit->whole_bytes, tried.size() - 1, merit->slides);
       }
     }
   }
   std::vector<Marks> best;
-  for (const auto& [bytes, index] : by_bytes) {
+  // Halos cost time that the bytes do not show, so one axis without them is taken in any case.
+  bool all_slide = true;
+  for (const auto& [bytes, axis] : by_bytes) {
+    const auto [index, slides] = axis;
     const auto least = static_cast<double>(by_bytes.begin()->first);
-    if (best.size() < kAxes && static_cast<double>(bytes) <= kWorseThanBest * least) {
+    if ((best.size() < kAxes || (all_slide && !slides)) &&
+        static_cast<double>(bytes) <= kWorseThanBest * least) {
       best.push_back(std::move(tried[index]));
+      all_slide &= slides;
     }
   }
   return best;

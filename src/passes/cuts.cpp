@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "ir/verify.h"
+#include "passes/lookups.h"
 
 namespace wholebatch::passes {
 namespace {
@@ -44,7 +46,7 @@ void Cuts::follow_marks(bool slides, bool is_batch) {
     nodes_[id] = {.cut = choice.expands ? Cut{} : choice.cut,
                   .lacks_rule = choice.lacks_rule || choice.expands};
   }
-  propagate();
+  propagate_through_lookups();
   for (State& node : nodes_) {
     node.is_batch = is_batch && node.cut;
   }
@@ -68,6 +70,11 @@ void Cuts::add_axis(std::span<const ValueId> values, Layout layout) {
 
 bool Cuts::may_take(NodeId id, Cut cut) const {
   const Node& node = graph_->node(id);
+  if (node.signature->rule.side(cut) == Factor::Side::Table
+          ? !find_lookup(*graph_, id).value().suits_table()
+          : nodes_[id].awaits_table) {
+    return false;
+  }
   return cut && !nodes_[id].cut && !nodes_[id].lacks_rule && !node.signature->results.empty() &&
          (slides_ || !node.signature->rule.slides(cut)) && !touches_opaque(*graph_, id);
 }
@@ -76,6 +83,27 @@ void Cuts::propagate() {
   push_forward();
   while (pull_backward()) {
     push_forward();
+  }
+}
+
+// See Note [Lookups]. A table that is made of zeros does not show where it has the axis. So a
+// lookup that would put few entries into one waits for its readers to ask for pieces.
+void Cuts::propagate_through_lookups() {
+  const TurnedLookups turned = turn_lookups(*this);
+  for (const auto& [id, cut] : turned.taking) {
+    nodes_[id].cut = cut;
+  }
+  std::vector<Cut> before;
+  for (const NodeId id : turned.putting) {
+    before.push_back(std::exchange(nodes_[id], {.awaits_table = true}).cut);
+  }
+  propagate();
+  for (size_t i = 0; const NodeId id : turned.putting) {
+    nodes_[id] = {.cut = cut(id) ? cut(id) : before[i]};
+    ++i;
+  }
+  if (!turned.putting.empty()) {
+    propagate();
   }
 }
 
@@ -144,12 +172,14 @@ void Cuts::gather_early(bool computing) {
     if (cut(id) && graph_->results(id).size() == 1 && split(result) && !uses[result].piece &&
         !touches_opaque(*graph_, id)) {
       int64_t bytes = 0;
+      bool has_inputs = false;
       graph_->for_inputs(id, [&](size_t, ValueId value) {
+        has_inputs = true;
         const int64_t least = std::min(graph_->bytes(value), graph_->bytes(graph_->buffer(value)));
         bytes += split(value) ? least : 0;
       });
       const bool repeats = node.signature->flops == 0 && 0 < bytes && bytes < graph_->bytes(result);
-      if (node.is_view() ? bytes <= graph_->bytes(result) : computing && repeats) {
+      if (node.is_view() ? bytes <= graph_->bytes(result) : !has_inputs || (computing && repeats)) {
         nodes_[id].cut = {};
       }
     }
@@ -175,7 +205,8 @@ int64_t Cuts::whole_bytes() const {
     note_uses(id, uses);
     for (const ValueId result : graph_->results(id)) {
       const Layout layout = split(result);
-      const bool has_memory = node.kind == Node::Kind::Call && !node.is_view();
+      const bool has_memory =
+          node.kind == Node::Kind::Call && !node.is_view() && node.signature->patch_bytes == 0;
       total += has_memory ? graph_->bytes(result) / (layout ? layout.rows : 1) : 0;
       total += layout && uses[result].whole ? graph_->bytes(result) : 0;
     }

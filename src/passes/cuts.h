@@ -52,10 +52,13 @@ class Cuts {
     bool lacks_rule = false;
     /// Its cut belongs to an earlier axis, and does not spread.
     bool is_settled = false;
+    /// A lookup that may only be cut along its table.
+    bool awaits_table = false;
   };
 
   bool may_take(NodeId id, Cut cut) const;
   void propagate();
+  void propagate_through_lookups();
   bool pull_backward();
   void push_forward();
   /// For each value, whether something needs it whole, and whether something takes its pieces.

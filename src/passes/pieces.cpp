@@ -27,6 +27,7 @@ Rule piece_rule(const Rule& whole, Cut cut) {
   for (int32_t index = 0; cut && index < std::ssize(rule.factors); ++index) {
     Factor& factor = rule.factors[index];
     factor.size /= index == cut.dim ? cut.rows : 1;
+    factor.workspace = index == cut.dim ? 0 : factor.workspace;
     for (size_t i = 0; i < factor.operands.size(); ++i) {
       const Layout layout = whole.operand_layout(i, cut);
       if (index != cut.dim && overlaps(factor, factor.operands[i], layout)) {
@@ -87,7 +88,8 @@ const Signature& Pieces::of_call(const Signature& signature, Cut cut) {
   piece->kind = signature.kind;
   piece->rule = piece_rule(signature.rule, cut);
   piece->flops = signature.flops / (cut ? cut.rows : 1);
-  piece->fixed_workspace = signature.fixed_workspace;
+  piece->fixed_workspace =
+      signature.fixed_workspace + (cut ? signature.rule.factors[cut.dim].workspace / cut.rows : 0);
   piece->linear = signature.linear;
   piece->accumulates = signature.accumulates;
   piece->uploads = signature.uploads;

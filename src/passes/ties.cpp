@@ -28,6 +28,36 @@ int input_count(const Graph& graph, NodeId id) {
   return count;
 }
 
+/// Whether the value is put together from elements of pieces, as a lookup along its table is.
+bool is_pieced_together(const Cuts& cuts, ValueId id) {
+  return cuts.cut(cuts.graph().value(id).node) && !cuts.split(id) &&
+         relation_of(cuts.graph(), id) == Relation::Follows;
+}
+
+/// The split choices that are read both by way of a gathered value and in another way.
+std::vector<ValueId> find_shared_choices(const Cuts& cuts) {
+  // A larger one says more than what is gathered, as the mask behind `any` does.
+  constexpr int64_t kMostTimesGathered = 8;
+  const Graph& graph = cuts.graph();
+  std::vector<ValueId> gathered;
+  std::vector<int32_t> readers(graph.value_count());
+  int64_t most_bytes = 0;
+  for (const NodeId id : graph.nodes()) {
+    graph.for_inputs(id, [&](size_t index, ValueId value) {
+      readers[graph.buffer(value)] += graph.node(id).is_view() ? 0 : 1;
+      if (graph.type(value).is_discrete && cuts.split(value) && !cuts.takes_piece(id, index)) {
+        gathered.push_back(value);
+        most_bytes = std::max(most_bytes, kMostTimesGathered * graph.bytes(value));
+      }
+    });
+  }
+  std::vector<ValueId> choices = find_choices(graph, gathered);
+  std::erase_if(choices, [&](ValueId id) {
+    return !cuts.split(id) || readers[id] < 2 || graph.bytes(id) > most_bytes;
+  });
+  return choices;
+}
+
 /// The comparisons that may see a value in two ways.
 struct Suspects {
   explicit Suspects(const Cuts& cuts);
@@ -46,7 +76,9 @@ Suspects::Suspects(const Cuts& cuts) : forks(cuts.graph().value_count()) {
     });
     for (const ValueId result : graph.results(id)) {
       const Relation relation = relation_of(graph, result);
-      forks[result] = relation == Relation::Selects || (relation == Relation::Follows && sees_fork);
+      forks[result] = relation == Relation::Selects ||
+                      (relation == Relation::Follows && sees_fork) ||
+                      is_pieced_together(cuts, result);
       if (relation == Relation::Compares && (sees_fork || input_count(graph, id) > 1)) {
         comparisons.push_back(id);
       }
@@ -116,7 +148,7 @@ class TieFinder {
     }
     if (!cuts_.takes_piece(reader, index)) {
       sight.across_rows = true;
-      sight.way = cuts_.split(id) ? id : sight.way;
+      sight.way = cuts_.split(id) || is_pieced_together(cuts_, id) ? id : sight.way;
     }
     const auto [entry, is_new] = open_.try_emplace(id, sight);
     Sight& seen = entry->second;
@@ -147,14 +179,34 @@ bool may_have_ties(const Cuts& cuts) {
              return cuts.split(operand) || cuts.split(graph.buffer(operand));
            });
   };
-  return std::ranges::any_of(graph.roots, is_suspect) ||
+  return std::ranges::any_of(graph.roots, is_suspect) || !find_shared_choices(cuts).empty() ||
          std::ranges::any_of(graph.nodes(), [&](NodeId id) {
            return std::ranges::any_of(graph.operands(id), is_suspect);
          });
 }
 
+std::vector<ValueId> find_choices(const Graph& graph, std::span<const ValueId> values) {
+  std::vector<ValueId> choices;
+  graph.walk(values, [&](ValueId id) {
+    if (!graph.type(id).is_discrete || graph.value(id).is_known) {
+      return false;
+    }
+    bool is_choice = false;
+    graph.for_inputs(graph.value(id).node,
+                     [&](size_t, ValueId input) { is_choice |= !graph.type(input).is_discrete; });
+    if (is_choice && graph.buffer(id) == id) {
+      choices.push_back(id);
+    }
+    return true;
+  });
+  std::ranges::sort(choices);
+  return choices;
+}
+
 bool protect_ties(Cuts& cuts) {
-  std::set<ValueId> pinned;
+  const std::vector<ValueId> choices = find_shared_choices(cuts);
+  std::set<ValueId> pinned(choices.begin(), choices.end());
+  cuts.pin(choices);
   // A selection that is pinned comes from another sweep, so what it selects from is pinned next.
   for (bool has_grown = true; std::exchange(has_grown, false);) {
     const Suspects suspects(cuts);

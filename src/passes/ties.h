@@ -11,6 +11,9 @@
 // - `protect_ties`: what is selected within a row is selected again beside the comparison. If it is
 //   selected across rows, `x` is computed once and kept whole.
 //
+// A choice is an index or a mask that is computed from real numbers, as a router's experts are. If
+// rows are moved by it, its other readers must see the very same, and the same two means serve.
+//
 // A selection that outlives its evaluation is the evaluator's concern. See
 // Note [Selections that last].
 
@@ -22,6 +25,9 @@ namespace wholebatch::passes {
 
 /// Whether a value that is needed selects among or compares split values. Any tie has one.
 bool may_have_ties(const Cuts& cuts);
+
+/// In order, the choices from which these values follow by integers and booleans alone.
+std::vector<ValueId> find_choices(const Graph& graph, std::span<const ValueId> values);
 
 /// Returns whether it has pinned a value.
 bool protect_ties(Cuts& cuts);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "passes/lookups.h"
+
 namespace wholebatch::passes {
 
 // NOLINTBEGIN(misc-no-recursion): as deep as expansions have expansions
@@ -116,7 +118,8 @@ Choice Tracker::choose(NodeId id) const {
     }
     bool followed = !track.mark[0] || node.signature->operands[i].shape_only;
     for (const Layout layout : track.mark) {
-      if (const Cut cut = cut_for_operand(id, i, layout)) {
+      const Cut cut = cut_for_operand(id, i, layout);
+      if (cut && node.signature->rule.side(cut) != Factor::Side::Table) {
         followed = true;
         if (const int64_t bytes = gathered_bytes(id, cut); bytes < least) {
           least = bytes;
@@ -130,7 +133,25 @@ Choice Tracker::choose(NodeId id) const {
     // A view does no work of its own, so it is split just as its base is.
     choice.cut = cut_for_operand(id, 0, tracks_[operands[0]].split());
   }
-  return choice;
+  return choice.lacks_rule || !choice.cut ? pass_lookup(id, choice) : choice;
+}
+
+// See Note [Lookups].
+Choice Tracker::pass_lookup(NodeId id, Choice choice) const {
+  const std::optional<Lookup> lookup = find_lookup(*graph_, id);
+  if (!lookup) {
+    return choice;
+  }
+  const Layout in_table = tracks_[graph_->operands(id)[0]].mark[0];
+  if (!choice.cut && in_table) {
+    const Cut along_table = cut_for_operand(id, 0, in_table);
+    const Cut along_entries = cut_along_entries(*graph_, id, in_table);
+    const bool keeps_axis = along_table && !lookup->takes && lookup->suits_table();
+    choice.cut = keeps_axis || !along_entries ? along_table : along_entries;
+  }
+  // A table without the axis may yet get it from its readers.
+  return {.cut = choice.cut,
+          .lacks_rule = choice.lacks_rule && !choice.cut && (in_table || lookup->takes)};
 }
 
 Mark Tracker::follow(NodeId id, const Choice& choice, size_t result) const {
@@ -150,6 +171,9 @@ Mark Tracker::follow(NodeId id, const Choice& choice, size_t result) const {
   for (size_t i = 0; i < operands.size() && choice.lacks_rule && !choice.cut && !mark[0]; ++i) {
     note(guess_layout(graph_->type(operands[i]).geometry.sizes, tracks_[operands[i]].mark[0],
                       signature.results[result].geometry.sizes));
+  }
+  if (!mark[0] && signature.rule.side(choice.cut) == Factor::Side::Entries) {
+    return tracks_[operands[0]].mark;  // The table, with more in it.
   }
   return mark;
 }

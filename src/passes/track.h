@@ -53,6 +53,7 @@ class Tracker {
   Cut cut_for_operand(NodeId id, size_t operand, Layout layout) const;
   int64_t gathered_bytes(NodeId id, Cut cut) const;
   Choice choose(NodeId id) const;
+  Choice pass_lookup(NodeId id, Choice choice) const;
   std::optional<Cut> follow_expansion(NodeId id, const Choice& plain);
   Mark follow(NodeId id, const Choice& choice, size_t result) const;
 

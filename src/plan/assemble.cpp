@@ -272,7 +272,9 @@ class Measurer {
     const bool is_batch = program_.axes[sweep.axis].is_batch;
     const double steepest = std::max(1.0, demand.peaks.front().first.per_row);
     const int64_t least =
-        is_batch ? 1 : std::clamp<int64_t>(std::llround(kLeastPieceBytes / steepest), 1, rows);
+        is_batch && !limits_.is_longer_than_batch(sweep.rows)
+            ? 1
+            : std::clamp<int64_t>(std::llround(kLeastPieceBytes / steepest), 1, rows);
     if (goal_.less_than) {
       return least;
     }
@@ -284,8 +286,8 @@ class Measurer {
       }
     }
     const int64_t fitting = std::max(least, static_cast<int64_t>(std::max(most, 1.0)));
-    if (is_batch && limits_.micro_batch <= fitting) {
-      return limits_.micro_batch;
+    if (const int64_t cap = limits_.most_at_once(sweep.rows); is_batch && cap <= fitting) {
+      return cap;
     }
     // The same number of micro-batches, evened out.
     const int64_t pieces = (rows + fitting - 1) / fitting;

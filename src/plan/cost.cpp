@@ -21,19 +21,26 @@ OpCost cost_of(const Program& program, OpId id) {
   }
   OpCost cost{op.signature != nullptr ? work_of(*op.signature) : 0,
               device_of(program.device).seconds_per_call};
+  // The pieces of a lookup together touch its whole side once. See Note [Lookups].
+  const Factor::Side side =
+      op.signature != nullptr ? op.signature->rule.side(op.cut) : Factor::Side::None;
+  const bool patches = op.signature != nullptr && op.signature->patch_bytes > 0;
   const auto operands = program.operands[id];
-  for (size_t i = 0; i < operands.size(); ++i) {
+  for (size_t i = patches ? 1 : 0; i < operands.size(); ++i) {
     if (operands[i] != kNone && (op.signature == nullptr || !op.signature->uploads)) {
-      const double pass = traffic(program.slots[operands[i]].type());
+      const Signature::Result& type = program.slots[operands[i]].type();
+      const double pass = traffic(type);
       const bool repeated =
-          op.cut && op.signature != nullptr && !op.signature->rule.operand_layout(i, op.cut);
+          op.cut && op.signature != nullptr && !op.signature->rule.operand_layout(i, op.cut) &&
+          (side == Factor::Side::None || (side == Factor::Side::Table && type.is_discrete));
       cost.work += pass;
       cost.overhead += repeated ? pass : 0;
     }
   }
   for (const SlotId slot : program.results(id)) {
     if (const Slot& result = program.slots[slot];
-        op.kind == Op::Kind::Compute && op.cut && !result.split) {
+        op.kind == Op::Kind::Compute && op.cut && !result.split &&
+        (side == Factor::Side::None || !op.signature->accumulates)) {
       cost.overhead += (op.signature->accumulates ? 1 : 3) * traffic(result.type());
     }
   }
@@ -48,6 +55,9 @@ double work_of(const Signature& signature) {
   }
   const Signature::Result& first = signature.results[0];
   const Device& device = device_of(first.device);
+  if (signature.patch_bytes > 0) {
+    return static_cast<double>(signature.patch_bytes) / device.memory_bytes_per_second;
+  }
   const bool is_half = first.geometry.itemsize < static_cast<int64_t>(sizeof(float));
   double work =
       signature.flops / (is_half ? device.half_flops_per_second : device.flops_per_second);

@@ -58,6 +58,7 @@ Footprint working_set(const Program& program, OpId id, Footprint share,
     total += part_of(program, on_device ? bytes : 0, layout ? share : kAll);
   };
   add_workspace(signature.fixed_workspace, {});
+  add_workspace(op.cut ? signature.rule.factors[op.cut.dim].workspace : 0, op.cut);
   bool in_place = false;
   for (size_t i = 0; const SlotId operand : program.operands[id]) {
     const Layout layout = signature.rule.operand_layout(i, op.cut);

@@ -13,8 +13,8 @@ constexpr double kCheap = 4;
 
 }  // namespace
 
-Ladder::Ladder(const Problem& problem, Moves moves, int64_t micro_batch, bool is_fine)
-    : problem_(problem), retainer_(problem, moves, micro_batch) {
+Ladder::Ladder(const Problem& problem, Moves moves, const Limits& limits, bool is_fine)
+    : problem_(problem), retainer_(problem, moves, limits) {
   const int64_t least = retainer_.least_capacity();
   const auto span = static_cast<double>(retainer_.most_capacity() - least);
   if (retainer_.smallest_bytes() > 0) {

@@ -27,7 +27,7 @@ class Ladder {
   };
 
   /// Without `is_fine`, it has only every fourth rung.
-  Ladder(const Problem& problem, Moves moves, int64_t micro_batch, bool is_fine);
+  Ladder(const Problem& problem, Moves moves, const Limits& limits, bool is_fine);
 
   /// From the highest.
   const std::vector<Rung>& rungs() const { return rungs_; }

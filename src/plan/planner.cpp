@@ -25,9 +25,9 @@ Key key_of(const Graph& graph, const Limits& limits) {
   };
   const std::vector<int64_t> shared =
       limits.sharing != nullptr ? limits.sharing->key() : std::vector<int64_t>();
-  add({limits.bytes, limits.micro_batch, limits.may_spill ? 1 : 0, limits.device,
-       static_cast<int64_t>(trial().seed), trial().batch_slides ? 1 : 0, graph.node_count(),
-       std::ssize(graph.marks()), std::ssize(shared),
+  add({limits.bytes, limits.micro_batch, limits.may_spill ? 1 : 0, limits.device, limits.split_rows,
+       limits.may_cut ? 1 : 0, static_cast<int64_t>(trial().seed), trial().batch_slides ? 1 : 0,
+       graph.node_count(), std::ssize(graph.marks()), std::ssize(shared),
        limits.fixed ? std::ssize(*limits.fixed) : -1});
   std::ranges::for_each(shared, [&](int64_t word) { add({word}); });
   for (const auto& [rows, size] : limits.fixed.value_or(MicroBatches())) {
@@ -128,8 +128,8 @@ MicroBatches cautious_micro_batches(const Graph& graph, const Limits& limits) {
   }
   MicroBatches sizes;
   for (const auto& [rows, bytes] : row_bytes) {
-    sizes[rows] =
-        std::clamp<int64_t>(limits.bytes / kMargin / bytes, 1, std::min(rows, limits.micro_batch));
+    sizes[rows] = std::clamp<int64_t>(limits.bytes / kMargin / bytes, 1,
+                                      std::min(rows, limits.most_at_once(rows)));
   }
   return sizes;
 }

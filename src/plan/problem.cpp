@@ -2,6 +2,13 @@
 
 namespace wholebatch::plan {
 
+int64_t Limits::most_at_once(int64_t rows) const {
+  if (!is_longer_than_batch(rows)) {
+    return micro_batch;
+  }
+  return micro_batch >= split_rows ? INT64_MAX : (micro_batch * rows - 1) / split_rows + 1;
+}
+
 Problem::Problem(Program of, const Sharing* sharing)
     : program(std::make_shared<const Program>(std::move(of))),
       costs(op_costs(*program)),

@@ -48,6 +48,15 @@ struct Limits {
   /// If set, the bits must not depend on the budget: only the user's batch is cut, and into these
   /// sizes where it has one.
   std::optional<MicroBatches> fixed;
+  /// The most rows that the user has split, or zero. Lookups can make longer axes of them.
+  int64_t split_rows = 0;
+  /// If not, each op runs whole and once, or there is no plan.
+  bool may_cut = true;
+
+  bool is_longer_than_batch(int64_t rows) const { return 0 < split_rows && split_rows < rows; }
+  /// What `micro_batch` allows of an axis that comes from the batch. A longer one is cut into no
+  /// more pieces than the batch is.
+  int64_t most_at_once(int64_t rows) const;
 };
 
 struct Problem {

@@ -424,13 +424,13 @@ class Retainer::Search {
   std::vector<int32_t> uses_;
 };
 
-Retainer::Retainer(const Problem& problem, Moves moves, int64_t micro_batch)
+Retainer::Retainer(const Problem& problem, Moves moves, const Limits& limits)
     : problem_(problem), program_(*problem.program), moves_(moves) {
   for (const OpId id : program_.op_ids()) {
     const Op& op = program_.ops[id];
     const int64_t rows =
         op.cut && program_.axes[op.axis].is_batch ? problem.own(op.cut.rows).count : 1;
-    const int64_t calls = std::max<int64_t>(rows - 1, 0) / micro_batch + 1;
+    const int64_t calls = std::max<int64_t>(rows - 1, 0) / limits.most_at_once(op.cut.rows) + 1;
     run_costs_.push_back(problem.costs[id].work +
                          static_cast<double>(calls) * problem.costs[id].overhead);
   }

@@ -48,8 +48,8 @@ struct Moves {
 
 class Retainer {
  public:
-  /// `micro_batch` is the most rows of the batch that a sweep takes at once.
-  Retainer(const Problem& problem, Moves moves, int64_t micro_batch);
+  /// The limits' bytes are not read.
+  Retainer(const Problem& problem, Moves moves, const Limits& limits);
 
   /// The most bytes that wait at once whatever is chosen, and if all that is of use is kept.
   int64_t least_capacity() const { return least_capacity_; }

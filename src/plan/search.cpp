@@ -53,8 +53,7 @@ struct Search::Row {
 
 struct Search::Candidate {
   Candidate(Program program, const Limits& limits, Moves moves, bool is_fine)
-      : problem(std::move(program), limits.sharing),
-        ladder(problem, moves, limits.micro_batch, is_fine) {}
+      : problem(std::move(program), limits.sharing), ladder(problem, moves, limits, is_fine) {}
 
   Problem problem;
   Ladder ladder;
@@ -75,7 +74,7 @@ Search::Search(const Graph& graph, const Limits& limits, const passes::Dialect& 
       is_fine_(is_fine),
       batch_rows_(passes::most_rows(graph)),
       may_run_whole_(limits.sharing == nullptr && !fixes_a_cut(limits) &&
-                     batch_rows_ <= limits.micro_batch &&
+                     batch_rows_ <= limits.most_at_once(batch_rows_) &&
                      (!trial().batch_slides || limits.micro_batch == INT64_MAX)) {}
 
 Search::~Search() = default;
@@ -154,6 +153,9 @@ double Search::second_tier_cost() {
 std::optional<Plan> Search::cheapest(int64_t bytes) {
   if (const Plan& whole = unsplit(); may_run_whole_ && whole.peak_bytes <= bytes) {
     return whole;
+  }
+  if (!limits_.may_cut) {
+    return std::nullopt;
   }
   if (depth_ == 0) {  // Only a body is asked again.
     unsplit_ = Plan{.peak_bytes = unsplit_bytes()};
@@ -291,7 +293,7 @@ std::shared_ptr<const Body> Search::body_of(Row& row, std::optional<int64_t> byt
 
 std::optional<Plan> Search::at_random(int64_t bytes, std::mt19937_64& random) {
   const auto below = [&](auto count) { return static_cast<int64_t>(random() % count); };
-  if (limits_.fixed || graph_.value_count() == 0) {
+  if (limits_.fixed || !limits_.may_cut || graph_.value_count() == 0) {
     return std::nullopt;
   }
   passes::Strategy strategy{.marks = graph_.marks(), .is_batch = true};
@@ -326,7 +328,7 @@ std::optional<Plan> Search::at_random(int64_t bytes, std::mt19937_64& random) {
   constexpr int64_t kFewRows = 8;
   const Sizer sizer = [&](int64_t rows) {
     const int64_t size = rows <= kFewRows && below(2) == 0 ? 1 : (rows + 1 + below(rows)) / 4 + 1;
-    return std::min(size, limits_.micro_batch);
+    return std::min(size, limits_.most_at_once(rows));
   };
   Limits limits = limits_;
   limits.bytes = bytes;

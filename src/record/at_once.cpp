@@ -146,6 +146,9 @@ void Recorder::run_at_once(Pending& pending) {
         result.storage().use_count() == 1) {
       storages_.track(result).birth = Tracked::Birth::Inside;
     }
+    if (has_memory(result) && !pending.op.schema().is_mutable()) {
+      runner_.made_at_once(info.name, result);
+    }
   }
   if (draws && lineage.descends) {
     runner_.drew_at_once(results);
@@ -162,7 +165,7 @@ void Recorder::run_at_once(Pending& pending) {
   }
   note_history(pending, static_cast<bool>(lineage.batch), results);
   pending.stack = std::move(stack);
-  if (lineage.batch && !results.empty() && !is_whole_by_choice) {
+  if (lineage.batch && !results.empty() && !is_whole_by_choice && !info.entry->reads_mask) {
     runner_.ran_whole({info.name, frontend_.where()});
   }
 }
@@ -187,6 +190,12 @@ void Recorder::settle(Tracked& tracked, const std::string& cause) {
     }
   }
   storages_.install(tracked, std::move(data));
+}
+
+void Recorder::give_data(const at::Tensor& tensor, const rules::Call& call) {
+  if (Tracked* tracked = storages_.find(tensor)) {
+    settle(*tracked, call.op().operator_name().name);
+  }
 }
 
 void Recorder::settle_twins(const at::Tensor& tensor, const std::string& cause) {

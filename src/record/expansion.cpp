@@ -29,8 +29,12 @@ void bake_scalars(Kernel& part, const Stack& arguments) {
   }
 }
 
-struct NoDraws final : rules::Tracer {
+struct NoData final : rules::Tracer {
   bool draws_by_counter(const at::Tensor& /*tensor*/) override { return false; }
+  int64_t batch_rows(const at::Tensor& /*tensor*/) override { return 0; }
+  void give_data(const at::Tensor& /*tensor*/, const rules::Call& call) override {
+    TORCH_INTERNAL_ASSERT(false, "wholebatch: an expansion calls ", call.op().operator_name());
+  }
 };
 
 }  // namespace
@@ -196,7 +200,7 @@ bool Expander::lower(const OperatorInfo& info, const c10::OperatorHandle& op, St
   }
   const auto restore =
       c10::make_scope_exit([this, outer = std::exchange(lowering_, &info)] { lowering_ = outer; });
-  NoDraws tracer;
+  NoData tracer;
   rules::Returns returns;
   frontend_.intercept([&] { returns = info.entry->lower({op, stack}, tracer); });
   if (returns) {

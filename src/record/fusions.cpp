@@ -201,12 +201,36 @@ std::optional<Fusion> fuse_slice_sum(const Graph& graph, const Kernel& add, Valu
   return Fusion{kernel, {slice.operands[0], other}, slice.node.sources};
 }
 
+/// A lookup that adds into zeros needs only their shape. See Note [Lookups].
+std::optional<Fusion> fuse_zeros(const Graph& graph, ir::NodeId id, const Kernel& lookup) {
+  const auto operands = graph.operands(id);
+  const Maker zeros(graph, operands[0]);
+  const std::optional<at::Scalar>& fill = zeros.kernel.implementation.fill;
+  if (zeros.node.kind != ir::Node::Kind::Call || !fill || fill->isBoolean() || !fill->equal(0) ||
+      lookup.operands[0].shape_only || !lookup.call.operand_types[0].geometry.is_contiguous()) {
+    return std::nullopt;
+  }
+  const KernelPtr kernel = fused_kernel(lookup.name.c_str(), lookup, lookup, [&](Kernel& fused) {
+    model_on(lookup, fused);
+    fused.call = lookup.call;
+    fused.slicing = lookup.slicing;
+    fused.implementation = lookup.implementation;
+    fused.fixed_workspace = lookup.fixed_workspace;
+    fused.accumulates = lookup.accumulates;
+    fused.operands[0] = {.shape_only = true};
+  });
+  return Fusion{kernel, {operands.begin(), operands.end()}, graph.node(id).sources};
+}
+
 }  // namespace
 
 std::optional<Fusion> find_fusion(const Graph& graph, const passes::Tracker& tracker,
                                   ir::NodeId id) {
   const Kernel& kernel = as_kernel(*graph.node(id).signature);
   const auto operands = graph.operands(id);
+  if (kernel.slicing.addend == 0 && kernel.accumulates) {
+    return fuse_zeros(graph, id, kernel);
+  }
   if (operands.size() != 2 || kernel.results.size() != 1 || !kernel.call.op) {
     return std::nullopt;
   }

@@ -232,6 +232,9 @@ KernelPtr scatter_kernel(const TensorType& base, const TensorType& view) {
     kernel.operands = {{.reusable = true}, {}};
     kernel.implementation.window = view;
     kernel.add_result(base);
+    if (2 * view.geometry.bytes() <= base.geometry.bytes()) {
+      kernel.patch_bytes = view.geometry.bytes();
+    }
     kernel.rule = ir::scatter_rule(base.geometry, view.geometry);
     kernel.expansion = paste_expansion(base, view);
     expand_diagonal(kernel, base, view);

@@ -269,8 +269,10 @@ bool Recorder::lower(Pending& pending) {
   const auto is_dense_array = [&](Position position) {
     return is_strided(pending.operand(position));
   };
-  if (!pending.info.entry->lower || lowering_ == &pending.info || pending.info.role == Role::Out ||
-      !std::ranges::all_of(pending.positions, is_dense_array)) {
+  const rules::Entry& entry = *pending.info.entry;
+  const rules::Lowering& lowering =
+      std::ranges::all_of(pending.positions, is_dense_array) ? entry.lower : entry.lower_sparse;
+  if (!lowering || lowering_ == &pending.info || pending.info.role == Role::Out) {
     return false;
   }
   const OperatorInfo* outer = std::exchange(lowering_, &pending.info);
@@ -280,7 +282,7 @@ bool Recorder::lower(Pending& pending) {
     trace_.attribute_to(attributed);
   });
   rules::Returns returns;
-  frontend_.intercept([&] { returns = pending.info.entry->lower(pending.call(), *this); });
+  frontend_.intercept([&] { returns = lowering(pending.call(), *this); });
   if (!returns) {
     return false;
   }
@@ -409,6 +411,10 @@ Tracked& Recorder::prepare_split(const at::Tensor& tensor) {
     source->checksums.clear();  // A loader may have refilled it.
   }
   return tracked;
+}
+
+int64_t Recorder::batch_rows(const at::Tensor& tensor) {
+  return storages_.is_traced(tensor) ? trace_.batch(storages_.read(tensor)).rows : 0;
 }
 
 bool Recorder::draws_by_counter(const at::Tensor& tensor) {

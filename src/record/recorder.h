@@ -28,6 +28,8 @@ class Runner {
   virtual void with_heap(int64_t bytes, const std::function<void()>& kernel) = 0;
   /// An operator took a split tensor whole, at once.
   virtual void ran_whole(const Site& site) = 0;
+  /// An operator that ran at once has made this.
+  virtual void made_at_once(const std::string& name, const at::Tensor& result) = 0;
   virtual void drew_by_counter() = 0;
   /// These were drawn at once by an operator whose operands owe something to the batch.
   virtual void drew_at_once(std::span<const at::Tensor> results) = 0;
@@ -97,6 +99,8 @@ class Recorder final : private rules::Tracer {
   };
 
   bool draws_by_counter(const at::Tensor& tensor) override;
+  int64_t batch_rows(const at::Tensor& tensor) override;
+  void give_data(const at::Tensor& tensor, const rules::Call& call) override;
 
   void view(Pending& pending);
   void note_lossy_views(const Pending& pending, const at::Tensor& base);

@@ -261,6 +261,9 @@ void Builder::finish() {
     for (const Labelled& tensor : *tensors) {
       for (const Label label : tensor.labels) {
         if (auto factor = seen.insert(label).second ? factor_of(label) : std::nullopt) {
+          if (looks_up_ && !factor->operands[0]) {
+            factor->side = ir::Factor::Side::Entries;
+          }
           add_factor(std::move(*factor));
         }
       }

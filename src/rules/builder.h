@@ -40,6 +40,10 @@ class Builder : public Call {
   /// Adds a factor that labels cannot express. Its places are taken on trust.
   void add_factor(ir::Factor factor);
 
+  /// The first operand is the table of a lookup, so the factors that it lacks are the entries. See
+  /// Note [Lookups].
+  void looks_up() { looks_up_ = true; }
+
   /// All tensors broadcast against each other, element by element.
   void pointwise();
   /// The named operands and all results have equal dimensions, apart from `dims`.
@@ -83,6 +87,7 @@ class Builder : public Call {
   std::vector<Labelled> results_;
   /// A tensor had another rank than its pattern, so the rule does not describe this call.
   bool mismatched_ = false;
+  bool looks_up_ = false;
 };
 
 /// The labels 0, 1, ... for `rank` dimensions, with kWhole at `dims`.

@@ -10,7 +10,6 @@
 #include "kernels/checks.h"
 
 #include <ATen/Dispatch.h>
-#include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/_assert_async.h>
@@ -97,17 +96,6 @@ bool assert_each_dim(const Call& call) {
   return true;
 }
 
-bool assert_enough_source(const Call& call) {
-  const Tensor self = call.tensor("self");
-  const Tensor mask = call.tensor("mask");
-  if (!only_passes_gradient(call, "source") || !at::is_expandable_to(mask.sizes(), self.sizes())) {
-    return false;
-  }
-  at::_assert_async(mask.expand(self.sizes()).sum().le(call.tensor("source").numel()),
-                    "Number of elements of source < number of ones in mask");
-  return true;
-}
-
 /// The gradient of the target alone is a formula, with no backward kernel.
 bool assert_probabilities(const Call& call) {
   const Tensor self = call.tensor("self");
@@ -163,7 +151,6 @@ void add_checks(Table& table) {
   assert_first({"index_add", "index_copy", "scatter_add", "scatter_reduce"}, assert_along_dim);
   assert_first({"put"}, assert_flat);
   assert_first({"index_put"}, assert_each_dim);
-  assert_first({"masked_scatter"}, assert_enough_source);
   assert_first({"binary_cross_entropy"}, assert_probabilities);
   assert_first({"embedding"}, assert_sparse_tokens);
   assert_first({"masked_fill"}, assert_fill_value);

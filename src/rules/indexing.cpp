@@ -1,6 +1,10 @@
 // Operators that take or put elements by index.
 
 #include <ATen/ops/_index_put_impl.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <limits>
 
 #include "rules/table.h"
 
@@ -83,6 +87,7 @@ void index(Builder& builder) {
   if (const auto labels = label_indices(builder)) {
     builder.label_operand(builder.operand("self"), labels->self);
     builder.label_result(0, labels->taken);
+    builder.looks_up();
     keep_passing_counters(builder, labels->self);
   }
 }
@@ -102,28 +107,8 @@ void index_put(Builder& builder) {
   builder.label_result(0, labels->self,
                        builder.flag("accumulate") ? Combiner::Sum : Combiner::None);
   builder.kernel().slicing.addend = builder.operand("self");
+  builder.looks_up();
   keep_passing_counters(builder, labels->self);
-}
-
-/// x[mask] = number has a shape that does not depend on the mask.
-Returns lower_masked_put(const Call& call, Tracer& /*tracer*/) {
-  const auto indices = call["indices"].toListRef();
-  const at::Tensor self = call.tensor("self");
-  const at::Tensor values = call.tensor("values");
-  if (indices.size() != 1 || !indices[0].isTensor() || call.flag("accumulate") ||
-      values.dim() != 0 || values.scalar_type() != self.scalar_type()) {
-    return std::nullopt;
-  }
-  at::Tensor mask = indices[0].toTensor();
-  if (!mask.defined() || mask.scalar_type() != at::kBool || mask.device() != self.device() ||
-      mask.dim() > self.dim() || mask.sizes() != self.sizes().slice(0, mask.dim())) {
-    return std::nullopt;
-  }
-  while (mask.dim() < self.dim()) {
-    mask = mask.unsqueeze(-1);
-  }
-  const bool in_place = call.op().schema().is_mutable();
-  return Stack{in_place ? self.masked_fill_(mask, values) : self.masked_fill(mask, values)};
 }
 
 /// The labels of a tensor whose dimension "dim" runs over an index, and of the one that is indexed.
@@ -151,6 +136,7 @@ void index_select(Builder& builder) {
   builder.label_operand(builder.operand("self"), counters.empty() ? labels.self : labels.taken);
   label_index_vector(builder);
   builder.label_result(0, labels.taken);
+  builder.looks_up();
   builder.copies_to_contiguous();
 }
 
@@ -159,6 +145,7 @@ void gather(Builder& builder) {
   builder.label_operand(builder.operand("self"), labels.self);
   builder.label_operand(builder.operand("index"), labels.taken);
   builder.label_result(0, labels.taken);
+  builder.looks_up();
 }
 
 /// Writes `source` into `self` at an index that has its shape, or else one dimension.
@@ -175,13 +162,63 @@ Describe put(const char* source, bool index_is_vector, Combiner combiner) {
       builder.label_operand(builder.operand(source), labels.taken);
     }
     builder.label_result(0, labels.self, combiner);
-    builder.kernel().slicing.addend = builder.operand("self");
+    builder.looks_up();
+    if (combiner == Combiner::Sum) {
+      builder.kernel().slicing.addend = builder.operand("self");
+    }
   };
 }
 
+/// Which elements of "self" a scatter writes to, by their number of entries. That is a sum over the
+/// entries. `like` is at least as large as the index.
+at::Tensor count_entries(const Call& call, const at::Tensor& like) {
+  return at::zeros_like(call.tensor("self"), at::kInt)
+      .scatter_add(call.integer("dim"), call.tensor("index"), at::ones_like(like, at::kInt));
+}
+
+Returns expand_scatter_value(const Call& call) {
+  const at::Tensor is_written = count_entries(call, call.tensor("index")).gt(0);
+  return Stack{call.tensor("self").masked_fill(is_written, call["value"].toScalar())};
+}
+
+Combiner combiner_of(std::string_view reduce) {
+  if (reduce == "amax" || reduce == "amin") {
+    return reduce == "amax" ? Combiner::Max : Combiner::Min;
+  }
+  return reduce == "sum" ? Combiner::Sum : Combiner::None;
+}
+
 void scatter_reduce(Builder& builder) {
-  const bool adds = builder["reduce"].toStringRef() == "sum" && builder.flag("include_self");
-  put("src", false, adds ? Combiner::Sum : Combiner::None)(builder);
+  const Combiner combiner = combiner_of(builder["reduce"].toStringRef());
+  put("src", false, builder.flag("include_self") ? combiner : Combiner::None)(builder);
+}
+
+/// A mean is a sum and a count. Without `include_self`, what is written to starts from the
+/// reduction's identity.
+Returns lower_scatter_reduce(const Call& call, Tracer& /*tracer*/) {
+  const at::Tensor self = call.tensor("self");
+  const at::Tensor source = call.tensor("src");
+  const bool is_mean = call["reduce"].toStringRef() == "mean";
+  const std::string reduce = is_mean ? "sum" : call["reduce"].toStringRef();
+  const Combiner combiner = combiner_of(reduce);
+  const bool includes_self = call.flag("include_self");
+  if (combiner == Combiner::None || (includes_self && !is_mean) || !self.is_floating_point() ||
+      source.scalar_type() != self.scalar_type()) {
+    return std::nullopt;
+  }
+  const int64_t dim = call.integer("dim");
+  const at::Tensor index = call.tensor("index");
+  const at::Tensor count = count_entries(call, source);
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  const double identity =
+      combiner == Combiner::Sum ? 0 : (combiner == Combiner::Max ? -kInfinity : kInfinity);
+  const at::Tensor start = includes_self ? self : self.clone().masked_fill_(count.gt(0), identity);
+  at::Tensor result = combiner == Combiner::Sum ? start.scatter_add(dim, index, source)
+                                                : start.scatter_reduce(dim, index, source, reduce);
+  if (is_mean) {
+    result = result.div_(includes_self ? count.add(1) : count.clamp_min(1));
+  }
+  return Stack{call.op().schema().is_mutable() ? self.copy_(result) : result};
 }
 
 /// Index and source are matched in flat order, so only equal shapes pair their dimensions.
@@ -232,12 +269,14 @@ void add_indexing(Table& table) {
     table[name] = {.describe = index, .looks_for_counters = true};
   }
   for (const char* name : {"index_put", "_index_put_impl", "_unsafe_index_put"}) {
-    table[name] = {.describe = index_put, .lower = lower_masked_put, .looks_for_counters = true};
+    table[name] = {.describe = index_put, .looks_for_counters = true};
   }
   table["index_select"] = {.describe = index_select, .looks_for_counters = true};
   table.rule({"gather"}, gather);
   table.rule({"scatter"}, put("src", false, Combiner::None));
-  table.rule({"scatter_reduce"}, scatter_reduce);
+  table["scatter.value"] = {.describe = put("src", false, Combiner::None),
+                            .expand = expand_scatter_value};
+  table["scatter_reduce"] = {.describe = scatter_reduce, .lower = lower_scatter_reduce};
   table.rule({"scatter_add"}, put("src", false, Combiner::Sum));
   table.rule({"index_copy", "index_fill", "index_reduce"}, put("source", true, Combiner::None));
   table.rule({"index_add"}, put("source", true, Combiner::Sum));
@@ -246,8 +285,6 @@ void add_indexing(Table& table) {
   table.rule({"searchsorted"}, searchsorted);
   table.rule({"bucketize", "isin"}, "0:. -> .");
   table.lower({"_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"}, decompose);
-  // The shapes of what they save for their backward depend on the device and on the mode.
-  table["_embedding_bag"].runs_at_once = table["_embedding_bag_forward_only"].runs_at_once = true;
   table.rule({"embedding"}, "indices:. -> ._");
   table.rule({"embedding_dense_backward"}, embedding_backward);
 }

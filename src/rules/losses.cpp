@@ -3,8 +3,14 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Reduction.h>
+#include <ATen/ops/_ctc_loss.h>
+#include <ATen/ops/_ctc_loss_backward.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/index.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include "aten/internals.h"
 #include "kernels/checks.h"
 #include "rules/table.h"
 
@@ -164,7 +170,7 @@ void fix_multilabel(const Call& call, at::Device /*device*/, Stack& returns) {
 }
 
 // CTC passes its backward a table as wide as the longest target of the micro-batch. That is opaque,
-// and recorded with the width of the padded targets. Targets laid end to end have no batch.
+// and recorded with the width of the padded targets.
 Stack ctc_shapes(const Call& call) {
   const Tensor scores = call.tensor("log_probs");
   const Tensor targets = call.tensor("targets");
@@ -193,6 +199,73 @@ void ctc_backward(Builder& builder) {
   builder.copies_to_contiguous();
 }
 
+/// CTC's arguments in the one form that has the batch in all of them.
+struct PaddedTargets {
+  Tensor targets;
+  Tensor input_lengths;
+  Tensor target_lengths;
+};
+
+/// Nothing if they have that form already, or are faulty.
+std::optional<PaddedTargets> pad_targets(const Call& call, Tracer& tracer) {
+  const Tensor scores = call.tensor("log_probs");
+  const Tensor targets = call.tensor("targets");
+  const bool has_lists = !call["target_lengths"].isTensor();
+  if (scores.dim() != 3 || scores.is_meta() || targets.numel() == 0 ||
+      (targets.dim() != 1 && (targets.dim() != 2 || !has_lists))) {
+    return std::nullopt;
+  }
+  const auto lengths_in = [&](const char* name) {
+    if (!has_lists) {
+      tracer.give_data(call.tensor(name), call);
+    }
+    const KernelScope scope;
+    return has_lists ? at::tensor(call[name].toIntVector(), at::kLong)
+                     : call.tensor(name).to(at::kCPU, at::kLong, false, /*copy=*/true);
+  };
+  const PaddedTargets given{targets, lengths_in("input_lengths"), lengths_in("target_lengths")};
+  const Tensor& lengths = given.target_lengths;
+  const int64_t rows = scores.size(1);
+  if (rows == 0 || !lengths.sizes().equals({rows}) || !given.input_lengths.sizes().equals({rows})) {
+    return std::nullopt;
+  }
+  if (targets.dim() == 2) {
+    return given;
+  }
+  Tensor index;
+  {
+    const KernelScope scope;
+    if (lengths.min().item<int64_t>() < 0 || lengths.sum().item<int64_t>() != targets.numel()) {
+      return std::nullopt;
+    }
+    const Tensor starts = (lengths.cumsum(0) - lengths).unsqueeze(1);
+    index = (starts + at::arange(lengths.max().item<int64_t>())).clamp_max(targets.numel() - 1);
+  }
+  return PaddedTargets{at::index(targets, {index}), given.input_lengths, lengths};
+}
+
+Returns lower_ctc(const Call& call, Tracer& tracer) {
+  const auto padded = pad_targets(call, tracer);
+  if (!padded) {
+    return std::nullopt;
+  }
+  const auto [loss, table] =
+      at::_ctc_loss(call.tensor("log_probs"), padded->targets, padded->input_lengths,
+                    padded->target_lengths, call.integer("blank"), call.flag("zero_infinity"));
+  return Stack{loss, table};
+}
+
+Returns lower_ctc_backward(const Call& call, Tracer& tracer) {
+  const auto padded = pad_targets(call, tracer);
+  if (!padded) {
+    return std::nullopt;
+  }
+  return Stack{at::_ctc_loss_backward(call.tensor("0"), call.tensor("log_probs"), padded->targets,
+                                      padded->input_lengths, padded->target_lengths,
+                                      call.tensor("neg_log_likelihood"), call.tensor("log_alpha"),
+                                      call.integer("blank"), call.flag("zero_infinity"))};
+}
+
 }  // namespace
 
 void add_losses(Table& table) {
@@ -218,6 +291,8 @@ void add_losses(Table& table) {
       margin_loss_backward("self:n_ target:n_ is_target:n_ -> n_");
   table["_ctc_loss.Tensor"] = {.describe = ctc, .meta = ctc_shapes};
   table["_ctc_loss_backward.Tensor"] = {.describe = ctc_backward, .meta = ctc_backward_shapes};
+  table.lower({"_ctc_loss.", "_ctc_loss.Tensor"}, lower_ctc);
+  table.lower({"_ctc_loss_backward.", "_ctc_loss_backward.Tensor"}, lower_ctc_backward);
 }
 
 }  // namespace wholebatch::rules

@@ -51,14 +51,16 @@ void Table::slide(Names names, const Describe& more) {
 void Table::finish() {
   for (auto& [name, entry] : entries_) {
     entry.name = name;
-    if (entry.lower) {
-      entry.lower = [lower = std::move(entry.lower)](const Call& call, Tracer& tracer) {
-        Returns returns = lower(call, tracer);
-        if (returns) {
-          note_use(call.op(), Use::Lowered);
-        }
-        return returns;
-      };
+    for (Lowering* lowering : {&entry.lower, &entry.lower_sparse}) {
+      if (*lowering) {
+        *lowering = [lower = std::move(*lowering)](const Call& call, Tracer& tracer) {
+          Returns returns = lower(call, tracer);
+          if (returns) {
+            note_use(call.op(), Use::Lowered);
+          }
+          return returns;
+        };
+      }
     }
   }
 }
@@ -94,7 +96,8 @@ const Table& table() {
          {add_pointwise, add_factories, add_movement, add_indexing,  add_reductions,
           add_products,  add_linalg,    add_layers,   add_attention, add_recurrent,
           add_cudnn_rnn, add_softmax,   add_norms,    add_losses,    add_random,
-          add_sliding,   add_direct,    add_checks,   add_heap,      add_strides}) {
+          add_grouped,   add_segments,  add_sliding,  add_lookups,   add_masks,
+          add_direct,    add_checks,    add_heap,     add_strides}) {
       add(*filled);
     }
     filled->finish();

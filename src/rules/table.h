@@ -23,6 +23,11 @@ class Tracer {
 
   /// Whether a draw into this tensor is counter-based.
   virtual bool draws_by_counter(const at::Tensor& tensor) = 0;
+  /// The rows of the batch that the tensor has, or zero.
+  virtual int64_t batch_rows(const at::Tensor& tensor) = 0;
+  /// Gives the tensor its data, for good, so that all who read it see the same. Calls in a
+  /// KernelScope can then take it. For masks and lengths, on which shapes depend.
+  virtual void give_data(const at::Tensor& tensor, const Call& call) = 0;
 };
 
 using Describe = std::function<void(Builder&)>;
@@ -43,6 +48,8 @@ using Heap = std::function<HeapUse(const Call&)>;
 struct Entry {
   Describe describe;
   Lowering lower;
+  /// For calls with a sparse operand.
+  Lowering lower_sparse;
   Expansion expand;
   /// Stands in where PyTorch has none.
   MetaKernel meta;
@@ -56,6 +63,8 @@ struct Entry {
   bool looks_for_counters = false;
   /// Its results cannot be foreseen, so a call that is not lowered is not recorded either.
   bool runs_at_once = false;
+  /// It runs at once, but on no more than a mask, so it is not among the whole operators.
+  bool reads_mask = false;
   /// Its rule may have factors that slide. See Note [Halos].
   bool slides = false;
   /// Its key in the table.
@@ -123,6 +132,8 @@ void add_pointwise(Table& table);
 void add_factories(Table& table);
 void add_movement(Table& table);
 void add_indexing(Table& table);
+void add_grouped(Table& table);
+void add_segments(Table& table);
 void add_reductions(Table& table);
 void add_products(Table& table);
 void add_linalg(Table& table);
@@ -135,6 +146,8 @@ void add_norms(Table& table);
 void add_losses(Table& table);
 void add_random(Table& table);
 // These add to the entries of the others.
+void add_lookups(Table& table);
+void add_masks(Table& table);
 void add_direct(Table& table);
 void add_checks(Table& table);
 void add_heap(Table& table);

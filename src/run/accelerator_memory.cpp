@@ -38,7 +38,12 @@ class AcceleratorMemory final : public Memory {
 
   void check() override {
     sample();
-    if (const int64_t seen = std::exchange(unchecked_, 0); seen > limit_) {
+    const int64_t seen = std::exchange(unchecked_, 0);
+    if (seen <= limit_) {
+      return;
+    }
+    const int64_t before = used();
+    if (!Relief::ask() || seen - (before - used()) > limit_) {
       throw Overrun(seen);
     }
   }

@@ -47,6 +47,17 @@ ThreadState& this_thread() {
   return state;
 }
 
+/// What will be in use with so many more bytes. Throws Overrun if that is refused.
+int64_t admit(const ThreadState& thread, int64_t bytes) {
+  const Ledger& ledger = *thread.ledger;
+  while (thread.enforcing > 0 && ledger.used + bytes > ledger.limit) {
+    if (!Relief::ask()) {
+      throw Overrun(ledger.used + bytes);
+    }
+  }
+  return ledger.used + bytes;
+}
+
 class Pool final : public c10::Allocator {
  public:
   /// Never destroyed, since tensors are freed until the process ends.
@@ -62,10 +73,7 @@ class Pool final : public c10::Allocator {
     }
     Ledger& ledger = *thread.ledger;
     const size_t size = (bytes + kAlignment - 1) / kAlignment * kAlignment;
-    const int64_t needed = ledger.used + static_cast<int64_t>(size);
-    if (thread.enforcing > 0 && needed > ledger.limit) {
-      throw Overrun(needed);
-    }
+    const int64_t needed = admit(thread, static_cast<int64_t>(size));
     const std::scoped_lock lock(mutex_);
     const int64_t idle = idle_bytes();
     char* data = arena_for(size).allocate(size);
@@ -214,10 +222,7 @@ HeapCharge::HeapCharge(int64_t bytes) {
     return;
   }
   Ledger& ledger = *thread.ledger;
-  const int64_t needed = ledger.used + bytes;
-  if (thread.enforcing > 0 && needed > ledger.limit) {
-    throw Overrun(needed);
-  }
+  const int64_t needed = admit(thread, bytes);
   bytes_ = bytes;
   ledger.used += bytes;
   ledger.peak = std::max<int64_t>(ledger.peak, needed);

@@ -68,7 +68,15 @@ class Invoker {
 
   void accumulate(const at::Tensor& total) && {
     RECORD_FUNCTION(kernel_.name, std::vector<c10::IValue>(operands_.begin(), operands_.end()));
-    prepare_operands();
+    if (slicing_.addend >= 0) {
+      const at::Tensor addend = std::exchange(operands_[slicing_.addend], total);
+      if (addend.defined() && !is_later_term()) {
+        total.add_(addend);
+      }
+    }
+    make_dense();
+    restart_counters();
+    complete_operands();
     implementation_.accumulate(total, make_stack());
   }
 
@@ -148,10 +156,13 @@ class Invoker {
     }
   }
 
-  void apply_slicing() {
-    if (slicing_.addend >= 0 && is_later_term()) {
-      operands_[slicing_.addend] = stand_in(slicing_.addend);
+  void make_dense() {
+    for (size_t i = 0; i < operands_.size() && !implementation_.takes_any_strides; ++i) {
+      make_dense(i);
     }
+  }
+
+  void restart_counters() {
     for (const int32_t counter : slicing_.counters) {
       if (at::Tensor& index = operands_[counter]; is_sliced(counter)) {
         index = at::arange(index.numel(), index.options()).view(index.sizes());
@@ -173,10 +184,11 @@ class Invoker {
   }
 
   void prepare_operands() {
-    for (size_t i = 0; i < operands_.size() && !implementation_.takes_any_strides; ++i) {
-      make_dense(i);
+    make_dense();
+    if (slicing_.addend >= 0 && (is_later_term() || !operands_[slicing_.addend].defined())) {
+      operands_[slicing_.addend] = stand_in(slicing_.addend);
     }
-    apply_slicing();
+    restart_counters();
     if (const int32_t spoiled = implementation_.spoiled_operand;
         spoiled >= 0 && !is_sole_owner(operands_[spoiled])) {
       operands_[spoiled] = operands_[spoiled].clone();
@@ -185,6 +197,11 @@ class Invoker {
       at::Tensor& target = operands_[call_.written[result]];
       target = target.defined() ? own(std::move(target), result) : fresh_result(result);
     }
+    complete_operands();
+  }
+
+  /// An operator needs a tensor for each operand, and the dtypes in which it is to work.
+  void complete_operands() {
     if (implementation_.direct != nullptr) {
       return;
     }
@@ -213,6 +230,19 @@ class Invoker {
       geometry = geometry.piece(layout, slice.rows.count);
     }
     return window;
+  }
+
+  /// See Slicing::table_argument.
+  std::vector<int64_t> table_rows() const {
+    std::vector<int64_t> rows;
+    for (const ir::Slice& slice : invocation_.slices) {
+      if (slice.factor().side == ir::Factor::Side::Table && slice.rows.count < slice.cut.rows) {
+        const ir::Layout layout = slice.operand_layout(0);
+        rows.insert(rows.end(),
+                    {layout.dim, layout.rows, layout.inner, slice.rows.begin, slice.rows.count});
+      }
+    }
+    return rows;
   }
 
   int64_t start_of(Slicing::StartArgument argument) const {
@@ -256,6 +286,9 @@ class Invoker {
       }
       if (slicing_.window_argument >= 0) {
         stack[slicing_.window_argument] = window();
+      }
+      if (slicing_.table_argument >= 0) {
+        stack[slicing_.table_argument] = table_rows();
       }
     }
     if (implementation_.check != nullptr) {

@@ -5,6 +5,7 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -50,6 +51,27 @@ class Overrun : public std::runtime_error {
 
  private:
   int64_t needed_;
+};
+
+/// While it is this thread's innermost, an overrun first has it give memory back, if it can.
+class Relief {
+ public:
+  /// `give_back` returns whether it had any. It may be empty.
+  explicit Relief(std::function<bool()> give_back = {})
+      : give_back_(std::move(give_back)), outer_(std::exchange(innermost_, this)) {}
+  Relief(const Relief&) = delete;
+  Relief& operator=(const Relief&) = delete;
+  ~Relief() { innermost_ = outer_; }
+
+  static bool ask() {
+    return innermost_ != nullptr && innermost_->give_back_ && innermost_->give_back_();
+  }
+
+ private:
+  static inline thread_local Relief* innermost_ = nullptr;
+
+  std::function<bool()> give_back_;
+  Relief* outer_;
 };
 
 /// Counts bytes from the moment it is made.

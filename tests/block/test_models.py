@@ -4,8 +4,6 @@ The configurations are narrow, and the batches long enough for activations to ou
 gradients and the recorded graph, as they do at full size.
 """
 
-import copy
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,7 +14,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import wholebatch as wb
-from support import TOLERANCE, assert_exact, assert_same, random_plans, run_step
+from support import TOLERANCE, assert_exact, assert_same, plain_peak, random_plans, run_step
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -299,21 +297,6 @@ MODELS = {
     sentence_pairs: 128,
 }
 every_model = pytest.mark.parametrize("build", MODELS, ids=lambda build: build.__name__)
-
-
-def plain_peak(step, args, device):
-    """How far plain PyTorch's tensors grow during the step, measured without wholebatch."""
-    args = copy.deepcopy(args)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        step(*args)
-        return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        step(*args)
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in changes))
 
 
 @every_model

@@ -82,9 +82,12 @@ plan::Plan Step::plan(const plan::Limits& limits) const {
   return without_remainders(plan::make_plan(step_.graph, limits, dialect_), limits.micro_batch);
 }
 
+Explainer::Sites Step::described_sites() const {
+  return [this](ir::NodeId id) { return std::apply(describe_site, sites_(step_.old_nodes[id])); };
+}
+
 Explainer Step::explain(const plan::Plan& plan) const {
-  return {step_.graph, plan,
-          [this](ir::NodeId id) { return std::apply(describe_site, sites_(step_.old_nodes[id])); }};
+  return {step_.graph, plan, described_sites()};
 }
 
 Report Step::start_report(bool strict) const {
@@ -100,6 +103,9 @@ Report Step::start_report(bool strict) const {
 
 void Step::finish_report(Report& report, const plan::Plan& plan) const {
   explain(plan).add_to(report, {}, "");
+  WholeValues values;
+  values.add(step_.graph, plan, described_sites(), /*is_read=*/false);
+  report.whole_values = values.beside(plan.peak_bytes);
   report.recompute_ratio = plan.plain_work > 0 ? plan.work / plan.plain_work : 1;
 }
 

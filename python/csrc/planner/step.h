@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "common/explain.h"
 #include "common/limits.h"
+#include "common/whole_values.h"
 #include "passes/extract.h"
 #include "passes/pieces.h"
 #include "plan/plan.h"
@@ -65,6 +65,7 @@ class Step {
                                           int64_t budget) const;
 
  private:
+  Explainer::Sites described_sites() const;
   Explainer explain(const plan::Plan& plan) const;
 
   const TrackedGraph& graph_;
