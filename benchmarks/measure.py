@@ -27,7 +27,7 @@ def median_seconds(steps: Mapping[Key, Step], rounds: int) -> dict[Key, float]:
     return {key: statistics.median(seconds) for key, seconds in taken.items()}
 
 
-def _resident(field: str) -> int:
+def resident_bytes(field: str = "VmRSS:") -> int:
     return int(Path("/proc/self/status").read_text().partition(field)[2].split()[0]) * 1024
 
 
@@ -42,6 +42,6 @@ def peak_mebibytes(step: Step) -> float:
     libc.malloc_trim(0)
     wb.empty_cache()
     Path("/proc/self/clear_refs").write_text("5")
-    before = _resident("VmRSS:")
+    before = resident_bytes()
     step()
-    return (_resident("VmHWM:") - before) / MIB
+    return (resident_bytes("VmHWM:") - before) / MIB

@@ -195,6 +195,36 @@ def losses() -> Samples:
         )
 
 
+def ragged() -> Samples:
+    scores, targets, lengths, counts = ctc_arguments()
+    flat = targets[torch.arange(3) < counts[:, None]]
+    yield "ctc_loss", case(lambda x: F.ctc_loss(x, flat, lengths, counts), scores)
+    yield "ctc_loss", case(lambda x: F.ctc_loss(x, flat, lengths.tolist(), counts.tolist()), scores)
+    for weight in (real(4, 2), real(4, 2).detach()):
+        bags = partial(F.embedding_bag, weight=weight, mode="sum")
+        yield (
+            "embedding_bag",
+            case(lambda x, w, bags: bags(x, per_sample_weights=w), integers(4, 5, 3), real(5, 3), bags),
+        )
+        yield "embedding_bag", case(F.embedding_bag, integers(4, 5, 3), weight)
+    sizes = torch.tensor([2, 0, 3])
+    yield "segment_reduce", case(lambda x: torch.segment_reduce(x, "sum", lengths=sizes), real(5, 3))
+    sparse = torch.randn(4, 5, dtype=torch.float64).relu().to_sparse()
+    yield "sparse.mm", case(lambda x: torch.sparse.mm(sparse, x) + sparse @ x, real(5, 3))
+    yield "addmm", case(lambda x, y: torch.addmm(y, sparse, x, beta=2, alpha=3), real(5, 3), real(4, 3))
+    mask = torch.arange(15).view(5, 3) % 4 == 0
+    yield "masked_scatter", case(lambda x: x.masked_scatter(mask, x.masked_select(mask).sin()), real(5, 3))
+    yield "mask", case(lambda x: x[mask], real(5, 3))
+    yield "nonzero", case(torch.nonzero, real(5, 3).detach().relu())
+    index = integers(5, 4, 3)
+    yield "scatter", case(lambda x: x.scatter(0, index, 2.0), real(5, 3))
+    yield "scatter_reduce", case(lambda x: x.scatter_reduce(0, index, x.sin(), "mean"), real(5, 3))
+    ends = torch.tensor([4, 4, 8], dtype=torch.int32)
+    for left, right in (((8, 4), (3, 4, 4)), ((4, 8), (8, 4)), ((3, 4, 4), (4, 8))):
+        operands = torch.randn(left, dtype=torch.float32), torch.randn(right, dtype=torch.float32)
+        yield "_grouped_mm", case(lambda a, b: torch._grouped_mm(a, b, ends), *operands)
+
+
 def layers() -> Samples:
     statistics = torch.zeros(3, dtype=torch.float64), torch.ones(3, dtype=torch.float64)
     for training in (False, True):
@@ -384,7 +414,7 @@ def assertions() -> Samples:
 
 
 def cases() -> Samples:
-    for family in (factories, shifts, indexing, blocks, losses, layers, draws, assertions):
+    for family in (factories, shifts, indexing, blocks, losses, ragged, layers, draws, assertions):
         yield from family()
     library = gpu_stand_ins.install()
     # On a GPU, attention takes no float64 and cuDNN wants contiguous operands. See tests/cuda.

@@ -190,6 +190,7 @@ PYBIND11_MODULE(_C, module) {
   module.def(
       "set_trial", [](uint64_t seed, bool batch_slides) { plan::set_trial({seed, batch_slides}); },
       py::arg("seed") = 0, py::arg("batch_slides") = false);
+  module.def("planning_seconds", plan::planning_seconds);
 }
 
 }  // namespace wholebatch::python

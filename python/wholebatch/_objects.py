@@ -1,12 +1,15 @@
 """The batch in an object that is no container, such as a graph of PyTorch Geometric."""
 
 import collections
+import contextlib
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
 from . import _trees
@@ -17,6 +20,8 @@ _STATE = (nn.Module, nn.Parameter, torch.optim.Optimizer)
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 #: How many objects deep a tensor may lie.
 _DEPTH = 3
+#: An object with more members than this, such as a dataset, is no batch.
+_MOST_MEMBERS = 2000
 
 
 def batched_in(holders: list[_trees.Holder], rows: int | None) -> list[Batched]:
@@ -39,7 +44,9 @@ def batched_in(holders: list[_trees.Holder], rows: int | None) -> list[Batched]:
 def _can_split(member: Batched) -> bool:
     tensor = member.tensor
     return (
-        _trees.is_dense(tensor)
+        not is_lazy(tensor)
+        and not tensor.is_quantized
+        and _trees.is_dense(tensor)
         and -tensor.dim() <= member.dim < tensor.dim()
         and tensor.device.type in ("cpu", "cuda")
         and torch.func.debug_unwrap(tensor, recurse=False) is tensor
@@ -61,8 +68,8 @@ def _in_attributes(
     if depth == 0 or id(holder) in seen or isinstance(holder, _STATE + _CODE):
         return
     seen[id(holder)] = holder
-    members = list(_members(_attributes(holder), path, seen))
-    if any(isinstance(member, _STATE) for _, member in members):
+    members = list(itertools.islice(_members(_attributes(holder), path, seen), _MOST_MEMBERS))
+    if len(members) == _MOST_MEMBERS or any(isinstance(member, _STATE) for _, member in members):
         return
     for name, member in members:
         if isinstance(member, Tensor):
@@ -72,14 +79,22 @@ def _in_attributes(
 
 
 def _attributes(holder: object) -> dict[str, object]:
-    slots = (name for kind in type(holder).__mro__ for name in vars(kind).get("__slots__", ()))
-    in_slots = {name: getattr(holder, name, None) for name in slots if not name.startswith("__")}
-    return in_slots | dict(getattr(holder, "__dict__", {}))
+    def own(name: str) -> dict[str, Any]:
+        with contextlib.suppress(AttributeError):  # Not by `__getattr__`, which may do anything.
+            return {name: object.__getattribute__(holder, name)}
+        return {}
+
+    attributes = dict(own("__dict__").get("__dict__", {}))
+    for kind in type(holder).__mro__:
+        for name in vars(kind).get("__slots__", ()):
+            attributes |= {} if name.startswith("__") else own(name)
+    return attributes
 
 
 def _members(node: object, path: str, seen: dict[int, object]) -> Iterator[tuple[str, object]]:
-    """As `_trees.leaves`, but the containers of an object may hold each other."""
-    if (children := _trees.children(node)) is None:
+    """As `_trees.leaves`, but the containers of an object may hold each other, or be lazy."""
+    is_short = isinstance(node, dict | list | tuple) and len(node) < _MOST_MEMBERS
+    if (children := _trees.children(node) if is_short else None) is None:
         yield path, node
     elif id(node) not in seen:
         seen[id(node)] = node

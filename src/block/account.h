@@ -31,6 +31,7 @@ class Account {
   void imagine_device();
   at::Device device() const { return memory_->device(); }
   run::Memory& memory() const { return *memory_; }
+  run::Memory& host_memory() const { return *host_; }
 
   /// Whose budget it is, such as "rank 2", for errors to say.
   void set_owner(std::string owner) { owner_ = std::move(owner); }

@@ -64,9 +64,12 @@ void Enforcer::charge_graph() {
   }
   graph_bytes_ = std::max(graph_bytes_, bytes);
   most_graph_bytes_ = std::max(most_graph_bytes_, bytes);
+  if (account_.device().is_cpu() &&
+      account_.spent() - account_.overhead() + graph_bytes_ > account_.budget()) {
+    give_back_();
+  }
   account_.set_graph_bytes(graph_bytes_);
-  const auto fits = [&] { return account_.spent() <= account_.budget(); };
-  if (!account_.device().is_cpu() || fits() || (give_back_() && fits())) {
+  if (!account_.device().is_cpu() || account_.spent() <= account_.budget()) {
     return;
   }
   const std::string what = "the recorded step and the tensors made in the block so far";

@@ -31,15 +31,16 @@ std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std
   has_finished_work_ = false;
   std::optional<Read> read;
   std::vector<at::Tensor> data;
-  while (!read) {
+  for (bool may_leave_spares = true; !read;) {
     forget_unreachable(values);
-    read = plan_read(values, due);
+    read = plan_read(values, due, may_leave_spares);
     try {
       data = read ? launch(read->evaluation, cause, /*rehearse=*/false) : data;
     } catch (const BudgetError&) {
-      if (!held_.drop_spares()) {
+      if (!held_.drop_spares() && (!read || read->spares.empty())) {
         throw;
       }
+      may_leave_spares = false;
       read.reset();
     }
   }

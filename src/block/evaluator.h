@@ -62,7 +62,8 @@ class Evaluator final : private dist::Evaluations {
                        bool rehearse) override;
 
   /// Nothing if it has given up spares, and must be called again.
-  std::optional<Read> plan_read(const Values& values, const std::function<Values()>& due);
+  std::optional<Read> plan_read(const Values& values, const std::function<Values()>& due,
+                                bool may_leave_spares);
   /// Plans a read of `roots`, whose own values need `bare`. Returns whether that fits.
   bool try_read(Read& read, const Values& roots, const passes::Extract& bare, bool is_cautious,
                 bool may_cut = true);

@@ -81,9 +81,12 @@ std::vector<ir::NodeId> Evaluator::effects_within(const passes::Extract& step) {
 }
 
 std::optional<Evaluator::Read> Evaluator::plan_read(const Values& values,
-                                                    const std::function<Values()>& due) {
+                                                    const std::function<Values()>& due, bool may_leave_spares) {
   Read read{.sources = selections_.sources_of_read(values)};
   const passes::Extract bare = trace_.extract(values, {});
+  if (held_.settle_choices(values, bare)) {
+    return std::nullopt;
+  }
   read.holdable = held_.worth_holding(bare, live());
   // Peers plan together, and might not agree on whether to try micro-batches that are optional.
   if (read.sources.values.empty() && peers_ == nullptr) {
@@ -98,7 +101,7 @@ std::optional<Evaluator::Read> Evaluator::plan_read(const Values& values,
   read.effects = effects_within(bare);
 
   // Peers have budgets of their own, and must all have the same graph.
-  if (peers_ == nullptr) {
+  if (peers_ == nullptr && may_leave_spares) {
     const Values& most = choices.front();
     if (try_leaving_all(read, most, bare)) {
       return read;
@@ -145,7 +148,9 @@ bool Evaluator::try_read(Read& read, const Values& roots, const passes::Extract&
     limits.fixed = selections_.micro_batches(read.sources, bare, limits);
   }
   limits.may_cut = may_cut || limits.fixed;
-  return launcher_.try_to_fit(read.evaluation);
+  const bool fits = launcher_.try_to_fit(read.evaluation);
+  limits.may_cut = true;  // For a run that takes more than was predicted.
+  return fits;
 }
 
 bool Evaluator::try_with_spares(Read& read, const Values& roots, const passes::Extract& bare,
@@ -178,6 +183,7 @@ void Evaluator::hold_results(const Read& read, size_t asked_for,
                              const std::vector<at::Tensor>& data) {
   const Values unfit = selections_.earlier_sources();
   selections_.note_read(read.sources, read.is_cautious);
+  held_.begin_evaluation();
   held_.note_use_of_spares(read.evaluation.step);
   if (!read.leaves_all) {
     most_spare_bytes_ = std::max(most_spare_bytes_, bytes_of(trace_.graph(), read.spares));
@@ -192,8 +198,15 @@ void Evaluator::hold_results(const Read& read, size_t asked_for,
     }
     if (!is_spare && (i >= asked_for || std::ranges::binary_search(read.holdable, id))) {
       held_.hold(id, data[i]);
-    } else if (is_spare && (i >= asked_for || trace_.graph().bytes(id) <= account_.room())) {
-      held_.hold_spare(id, data[i], read.is_cautious);  // Its reader may need a copy of its own.
+    } else if (is_spare) {
+      held_.hold_spare(id, data[i], read.is_cautious);
+    }
+  }
+  // A reader that cannot have the memory to itself takes a copy.
+  for (const ir::ValueId root : std::span(read.evaluation.roots).first(asked_for)) {
+    const ir::ValueId id = trace_.graph().buffer(root);
+    if (trace_.graph().bytes(id) > account_.room() && std::ranges::count(held_.spares(), id) > 0) {
+      held_.forget(id);
     }
   }
 }

@@ -30,10 +30,7 @@ Values Held::worth_holding(const passes::Extract& step, const Values& live) cons
   }
   // Who reads an index or a mask goes on by it, so the graph must too. See Note [Ties].
   const Values choices = passes::find_choices(step.graph, step.graph.roots);
-  int64_t choice_room = has_peers ? INT64_MAX : account_.budget() / kHeldShare;
-  for (const ir::ValueId id : choices.empty() ? Values() : held_for_good()) {
-    choice_room -= graph.type(id).is_discrete ? graph.bytes(id) : 0;
-  }
+  int64_t choice_room = has_peers || choices.empty() ? INT64_MAX : room_for_choices();
   Values values;
   graph.walk(live, [&](ir::ValueId id) {
     const ir::ValueId in_step = id < std::ssize(step.new_values) ? step.new_values[id] : ir::kNone;
@@ -63,6 +60,35 @@ Values Held::held_for_good() const {
   return values;
 }
 
+int64_t Held::room_for_choices() const {
+  int64_t room = account_.budget() / kHeldShare;
+  for (const ir::ValueId id : held_for_good()) {
+    room -= trace_.graph().type(id).is_discrete ? trace_.graph().bytes(id) : 0;
+  }
+  return room;
+}
+
+bool Held::settle_choices(const Values& values, const passes::Extract& step) {
+  if (spares_.empty()) {
+    return false;
+  }
+  const WithoutSpares hidden(*this);
+  const Values choices = passes::find_choices(trace_.graph(), values);
+  const auto is_at_hand = [&](ir::ValueId id) {
+    return data_.contains(id) || step.new_values[id] != ir::kNone;
+  };
+  if (!std::ranges::all_of(choices, is_at_hand)) {
+    return drop_spares();
+  }
+  for (const ir::ValueId id : choices) {
+    if (data_.contains(id) && trace_.graph().bytes(id) <= room_for_choices()) {
+      std::erase(spares_, id);
+      trace_.set_known(id, true);
+    }
+  }
+  return false;
+}
+
 Held::WithoutSpares::WithoutSpares(Held& held)
     : held_(held), was_hidden_(std::exchange(held.are_spares_hidden_, true)) {
   for (size_t i = 0; i < held_.spares_.size() && !was_hidden_; ++i) {
@@ -83,6 +109,7 @@ void Held::hold(ir::ValueId id, at::Tensor data) {
     selections_.push_back(id);
   }
   data_[id] = {std::move(data)};
+  evaluations_[id] = evaluation_;
   trace_.set_known(id, true);
 }
 
@@ -209,10 +236,12 @@ Values Held::compact_trace(const Values& roots) {
     std::ranges::for_each(*ids, [&](ir::ValueId id) { trace_.set_known(id, false); });
   }
   Values renumbered = trace_.compact(roots);
+  const auto evaluations = std::exchange(evaluations_, {});
   for (auto& [old, data] : std::exchange(data_, {})) {
     if (const ir::ValueId id = renumbered[old]; id != ir::kNone) {
       trace_.set_known(id, true, /*spilled=*/!data.tensor.defined() && data.blob);
       data_[id] = std::move(data);
+      evaluations_[id] = evaluations.at(old);
     }
   }
   for (Values* ids : {&selections_, &spares_}) {

@@ -13,6 +13,7 @@
 //   from there, and so `n` reads cost two passes and not `n`.
 
 #include <map>
+#include <unordered_map>
 
 #include "block/evaluation.h"
 #include "block/reporter.h"
@@ -46,6 +47,13 @@ class Held {
   void hold(ir::ValueId id, at::Tensor data);
   /// `is_cautious` is whether it was computed in the micro-batches of Note [Selections that last].
   void hold_spare(ir::ValueId id, at::Tensor data, bool is_cautious);
+  /// Call before each evaluation's values are held.
+  void begin_evaluation() { ++evaluation_; }
+  /// The number of the evaluation that made a held value.
+  int64_t evaluation_of(ir::ValueId id) const { return evaluations_.at(id); }
+  /// Holds for good the spares that are choices behind these values. If a spare hides one that is
+  /// not held, gives up all spares instead, and returns true.
+  bool settle_choices(const Values& values, const passes::Extract& step);
   /// Null if it is not held.
   const run::Data* find(ir::ValueId id) const;
   /// Those that show a selection, and so may have to be made again. See Note [Selections that
@@ -76,6 +84,7 @@ class Held {
 
  private:
   Values held_for_good() const;
+  int64_t room_for_choices() const;
   void drop_spares_if(c10::function_ref<bool(ir::ValueId)> is_dropped);
 
   const Options& options_;
@@ -84,6 +93,9 @@ class Held {
   Reporter& reporter_;
   std::unique_ptr<run::Spill> spill_;
   std::map<ir::ValueId, run::Data> data_;
+  /// It may also have values that are no longer held.
+  std::unordered_map<ir::ValueId, int64_t> evaluations_;
+  int64_t evaluation_ = 0;
   Values selections_;
   Values spares_;
   bool are_spares_hidden_ = false;

@@ -11,6 +11,9 @@ namespace wholebatch {
 /// All that an open block consists of. Each part uses only those above it, or calls back.
 struct BlockParts {
   BlockParts(Options chosen, Frontend& host);
+  BlockParts(const BlockParts&) = delete;
+  BlockParts& operator=(const BlockParts&) = delete;
+  ~BlockParts() { account.host_memory().set_idle_relief({}); }
 
   Options options;
   Frontend& frontend;
@@ -42,6 +45,7 @@ inline BlockParts::BlockParts(Options chosen, Frontend& host)
     evaluator.set_peers(peers.get());
     account.set_owner(dist::rank_name(peers->meetings().rank()));
   }
+  account.host_memory().set_idle_relief([this] { return evaluator.drop_spares(); });
 }
 
 }  // namespace wholebatch

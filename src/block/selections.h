@@ -63,6 +63,10 @@ class Selections {
   void renumber(const Values& renumbered);
 
  private:
+  /// The spares and held selections that the step compares, and that come from one value as two
+  /// evaluations computed it.
+  Values mismatched(const passes::Extract& step) const;
+
   const record::Trace& trace_;
   Held& held_;
   /// The sources of the selections that were read, and whether each can be computed alike.

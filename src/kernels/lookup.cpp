@@ -66,6 +66,26 @@ class Dimension {
     return place;
   }
 
+  /// The first entry from this one on that is not plainly outside the piece, or else `count`. Every
+  /// piece goes through all entries, so this is the loop that counts.
+  int64_t skip_outside(int64_t entry, int64_t count) const {
+    if (cuts_.empty() || cuts_[0].period != size_) {
+      return entry;
+    }
+    const auto skip = [&, cut = cuts_[0], size = size_, stride = stride_](const auto* places) {
+      for (; entry < count; ++entry) {
+        const int64_t place = places[entry * stride];
+        if (static_cast<uint64_t>(place) - cut.first < static_cast<uint64_t>(cut.length) ||
+            static_cast<uint64_t>(place) >= static_cast<uint64_t>(size)) {
+          break;
+        }
+      }
+      return entry;
+    };
+    return is_long_ ? skip(static_cast<const int64_t*>(data_))
+                    : skip(static_cast<const int32_t*>(data_));
+  }
+
  private:
   /// Of each `period` positions, the piece has `length` from `first` on.
   struct Cut {
@@ -121,6 +141,12 @@ void for_entries_in(const Tensor& piece, const Lookup& lookup,
     auto* columns = found.mutable_data_ptr<int64_t>();
     int64_t filled = 0;
     for (; entry < count && filled < most; ++entry) {
+      for (const Dimension& dimension : dimensions) {
+        entry = dimension.skip_outside(entry, count);
+      }
+      if (entry == count) {
+        break;
+      }
       bool is_inside = true;
       for (int64_t which = 0; which < places; ++which) {
         is_inside &= (columns[which * most + filled] = dimensions[which].place(entry)) >= 0;

@@ -6,6 +6,7 @@
 // to PyTorch's function, which also says what is wrong with a faulty one.
 
 #include <ATen/TensorOperators.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/_pack_padded_sequence.h>
 #include <ATen/ops/_pad_packed_sequence.h>
 #include <ATen/ops/arange.h>
@@ -160,7 +161,9 @@ std::tuple<Tensor, Tensor> pad_packed(const Tensor& data, const Tensor& batch_si
                                       bool batch_first, const at::Scalar& value,
                                       int64_t total_length) {
   const auto sequences = Sequences::of(data, batch_sizes);
-  if (!sequences || (total_length > 0 && total_length < sequences->steps())) {
+  const at::ScalarType dtype = data.scalar_type();
+  const bool can_fill = !c10::isFloat8Type(dtype) && !c10::isBarebonesUnsignedType(dtype);
+  if (!sequences || !can_fill || (total_length > 0 && total_length < sequences->steps())) {
     return at::_pad_packed_sequence(data, batch_sizes, batch_first, value, total_length);
   }
   const Tensor padded = sequences->pad(data, std::max(total_length, sequences->steps()), value);
@@ -189,15 +192,13 @@ Tensors call_rnn(std::string_view mode, std::tuple<Before...> before, at::Tensor
 /// at each sequence's end.
 Tensors run_layer(std::string_view mode, const Sequences& sequences, Tensor input,
                   const Tensors& states, Tensors weights, bool has_biases, bool train) {
-  if (mode == "lstm" || mode == "rnn_relu") {
-    // One more feature, which is 1 in the padding. There it shuts an LSTM's input gate and opens
-    // its forget gate, so that the cell state stays as it is. It keeps a ReLU from growing.
+  if (mode == "lstm") {
+    // One more feature, which is 1 in the padding. There it shuts the input gate and opens the
+    // forget gate, so that the cell state stays as it is.
     const Tensor column = at::zeros({weights[0].size(0), 1}, weights[0].options());
-    const Tensors gates = column.chunk(mode == "lstm" ? 4 : 1);
+    const Tensors gates = column.chunk(4);
     gates[0].fill_(-kSaturated);
-    if (mode == "lstm") {
-      gates[1].fill_(kSaturated);
-    }
+    gates[1].fill_(kSaturated);
     weights[0] = at::cat({weights[0], column}, 1);
     const Tensor is_padding = sequences.is_padding(sequences.steps()).unsqueeze(2);
     input = at::cat({input, is_padding.to(input.scalar_type())}, 2);
@@ -214,6 +215,17 @@ Tensors run_layer(std::string_view mode, const Sequences& sequences, Tensor inpu
   return results;
 }
 
+/// Whether the dense layers would differ from the packed ones. A ReLU can overflow in the padding.
+/// A dense LSTM on a CPU is oneDNN's, which autocast treats otherwise, and which has no forward mode.
+bool differs_if_padded(std::string_view mode, const Tensor& data, at::TensorList states,
+                       at::TensorList weights) {
+  const auto has_tangent = [](const Tensor& tensor) { return tensor._fw_grad(0).defined(); };
+  return mode == "rnn_relu" ||
+         (mode == "lstm" && data.is_cpu() &&
+          (at::autocast::is_autocast_enabled(at::kCPU) || has_tangent(data) ||
+           std::ranges::any_of(states, has_tangent) || std::ranges::any_of(weights, has_tangent)));
+}
+
 Tensors packed_rnn(std::string_view mode, const Tensor& data, const Tensor& batch_sizes,
                    at::TensorList states, at::TensorList weights, bool has_biases, int64_t layers,
                    double dropout, bool train, bool bidirectional) {
@@ -226,6 +238,7 @@ Tensors packed_rnn(std::string_view mode, const Tensor& data, const Tensor& batc
   if (!sequences || data.dim() != 2 || layers < 1 || states.size() != (mode == "lstm" ? 2 : 1) ||
       !std::ranges::all_of(states, is_state) || weights.empty() ||
       std::ssize(weights) % (layers * directions) != 0 ||
+      differs_if_padded(mode, data, states, weights) ||
       sequences->count() * sequences->steps() > kMostPadding * data.size(0)) {
     return call_rnn(mode, std::tuple(data, batch_sizes), states, weights, has_biases, layers,
                     dropout, train, bidirectional);

@@ -1,5 +1,6 @@
 #include "plan/planner.h"
 
+#include <chrono>
 #include <list>
 #include <mutex>
 
@@ -51,6 +52,19 @@ Key key_of(const Graph& graph, const Limits& limits) {
   return key;
 }
 
+class Stopwatch {
+ public:
+  Stopwatch() = default;
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() { add_planning_seconds(std::chrono::duration<double>(Clock::now() - start_).count()); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Clock::time_point start_ = Clock::now();
+};
+
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Limits& limits, const passes::Dialect& dialect,
@@ -93,6 +107,7 @@ std::shared_ptr<const Plan> cached_plan(const Graph& graph, const Limits& limits
   // Most recently used first. Never destroyed: a front end's signatures may not outlive it at exit.
   static auto& entries = *new std::list<Entry>;
 
+  const Stopwatch stopwatch;
   Key key = key_of(graph, limits);
   {
     const std::scoped_lock lock(mutex);

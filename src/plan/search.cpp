@@ -202,10 +202,11 @@ void Search::climb_down(Candidate& candidate, const Limits& limits, double price
     const double least = candidate.ladder.least_cost_at(rung, goal.cost);
     auto choice = least < goal.cost ? candidate.ladder.choose(rung, goal.cost) : std::nullopt;
     const bool may_nest = candidate.nests && step.is_coarse;
-    if (choice && (may_nest || choice->retention != previous)) {
+    if (choice && (may_nest || !step.capacity || choice->retention != previous)) {
       if (auto plan = try_rung(candidate, rung, *choice, limits, goal);
-          plan && plan->cost < goal.cost) {
-        plan->cost = std::max(plan->cost, least);
+          plan && std::max(plan->cost, choice->cost) < goal.cost) {
+        // It counts as no cheaper than any figure by which it could have been passed over.
+        plan->cost = std::max({plan->cost, least, choice->cost});
         plan->cost = price > 0 ? std::max(plan->cost, second_tier_cost()) + price : plan->cost;
         plan->census = take_census(candidate.problem, *plan);
         best = std::move(plan);

@@ -8,6 +8,7 @@ namespace {
 // NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
 std::atomic<uint64_t> seed{0};
 std::atomic<bool> batch_slides{false};
+std::atomic<double> seconds_of_planning{0};
 // NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
 
 }  // namespace
@@ -18,5 +19,9 @@ void set_trial(Trial trial) {
 }
 
 Trial trial() { return {seed, batch_slides}; }
+
+double planning_seconds() { return seconds_of_planning; }
+
+void add_planning_seconds(double seconds) { seconds_of_planning += seconds; }
 
 }  // namespace wholebatch::plan

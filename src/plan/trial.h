@@ -18,4 +18,8 @@ struct Trial {
 void set_trial(Trial trial);
 Trial trial();
 
+/// For benchmarks: the time that all threads have spent on finding plans, in the cache or anew.
+double planning_seconds();
+void add_planning_seconds(double seconds);
+
 }  // namespace wholebatch::plan

@@ -67,7 +67,8 @@ void take(const c10::OperatorHandle& op, Stack& stack) {
   if (!ran_plainly(op, stack)) {
     const Tensor piece = stack[0].toTensor();
     // Adding to the negative zero changes nothing, not even another zero's sign.
-    const Tensor taken = at::full(kRead(stack).entry_sizes(piece), -0.0, piece.options());
+    const at::Scalar zero = piece.is_complex() ? at::Scalar(c10::complex(-0.0, -0.0)) : -0.0;
+    const Tensor taken = at::full(kRead(stack).entry_sizes(piece), zero, piece.options());
     add_taken<kRead>(taken, stack);
     stack = {taken};
   }

@@ -2,10 +2,12 @@
 // become the entries of a lookup. See Note [Lookups].
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/index.h>
 #include <ATen/ops/nonzero.h>
 
 #include "aten/internals.h"
+#include "aten/storage.h"
 #include "rules/table.h"
 
 namespace wholebatch::rules {
@@ -93,7 +95,7 @@ Returns lower_masked_fill(const Call& call) {
     mask = mask.unsqueeze(-1);
   }
   const bool in_place = call.op().schema().is_mutable();
-  return Stack{in_place ? self.masked_fill_(mask, values) : self.masked_fill(mask, values)};
+  return Stack{(in_place ? self : self.clone()).masked_fill_(mask, values)};
 }
 
 Returns lower_index_put(const Call& call, Tracer& tracer) {
@@ -147,7 +149,8 @@ Returns lower_masked_scatter(const Call& call, Tracer& tracer) {
   std::vector<int64_t> sizes;
   const Tensor mask = mask_of_rows(call, sizes);
   if (!mask.defined() || source.dtype() != self.dtype() || source.device() != self.device() ||
-      (in_place && !self.sizes().equals(sizes))) {
+      (in_place &&
+ (!self.sizes().equals(sizes) || at::has_internal_overlap(self) == at::MemOverlap::Yes))) {
     return std::nullopt;
   }
   tracer.give_data(mask, call);
@@ -159,7 +162,8 @@ Returns lower_masked_scatter(const Call& call, Tracer& tracer) {
   const int64_t count = c10::multiply_integers(row_sizes);
   TORCH_CHECK(count <= source.numel(), "Number of elements of source < number of ones in mask");
   const Tensor target = in_place ? self : self.expand(sizes).clone(at::MemoryFormat::Contiguous);
-  target.index_put_({mask}, source.reshape(-1).narrow(0, 0, count).view(row_sizes));
+  const Tensor all = id_of(source.storage()) == id_of(target.storage()) ? source.clone() : source;
+  target.index_put_({mask}, all.reshape(-1).narrow(0, 0, count).view(row_sizes));
   return Stack{target};
 }
 

@@ -7,7 +7,6 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/embedding.h>
-#include <ATen/ops/embedding_dense_backward.h>
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
@@ -16,6 +15,7 @@
 #include <span>
 
 #include "aten/internals.h"
+#include "kernels/add_lookups.h"
 #include "rules/table.h"
 
 namespace wholebatch::rules {
@@ -84,17 +84,28 @@ class Segments {
   int64_t count() const { return ends_.numel(); }
   Tensor of_each_entry() const { return segment_of_each(ends_, entries_); }
 
+  /// These two give `add_lookups` its entries: the segment of each, and any other vector.
+  ops::OptionalTensor as_index() const {
+    return length_ > 0 ? ops::OptionalTensor() : of_each_entry();
+  }
+  Tensor as_entries(const Tensor& vector) const {
+    return length_ > 0 ? vector.reshape({count(), length_}) : vector;
+  }
+
+  /// With a row for each segment, and the batch if they were split.
+  Tensor zeros(at::IntArrayRef others, at::TensorOptions options) const {
+    const Tensor like = given_.narrow(0, 0, count()).view(with_rows(count(), Sizes(others.size(), 1)));
+    return at::zeros_like(like.expand(with_rows(count(), others)), options,
+                          at::MemoryFormat::Contiguous);
+  }
+
   /// From a row for each entry to one for each segment.
   Tensor sum(const Tensor& entries) const {
     const at::IntArrayRef others = entries.sizes().slice(1);
     if (length_ > 0) {  // The batch passes through.
       return entries.reshape(with_rows(count(), with_rows(length_, others))).sum(1);
     }
-    // The segments are the batch if they were split.
-    const Tensor like = as_column(given_.narrow(0, 0, count()), entries);
-    const Tensor zeros = at::zeros_like(like.expand(with_rows(count(), others)), entries.options(),
-                                        at::MemoryFormat::Contiguous);
-    return zeros.index_add(0, of_each_entry(), entries);
+    return zeros(others, entries.options()).index_add(0, of_each_entry(), entries);
   }
 
   /// The other way.
@@ -138,13 +149,10 @@ std::optional<Segments> bags_of(const Call& call, Tracer& tracer, int64_t count)
   return Segments::read(call, tracer, offsets, kind, indices);
 }
 
-/// The rows, one for each index, times their weights and less the padding.
-Tensor weighted(const Call& call, Tensor rows) {
-  if (call.has("per_sample_weights")) {
-    rows = rows * call.tensor("per_sample_weights").unsqueeze(1);
-  }
-  const int64_t padding = call.integer("padding_idx");
-  return padding < 0 ? rows : rows.masked_fill(call.tensor("indices").eq(padding).unsqueeze(1), 0);
+ops::OptionalTensor scales_of(const Call& call, const Segments& bags) {
+  return call.has("per_sample_weights")
+             ? bags.as_entries(widened(call.tensor("per_sample_weights")))
+             : ops::OptionalTensor();
 }
 
 Returns lower_bags(const Call& call, Tracer& tracer) {
@@ -165,7 +173,10 @@ Returns lower_bags(const Call& call, Tracer& tracer) {
   const int64_t padding = call.integer("padding_idx");
   const Tensor sizes =
       padding < 0 ? bags->lengths() : bags->sum(cast(indices.ne(padding), at::kLong));
-  Tensor sums = bags->sum(weighted(call, widened(at::embedding(weight, indices))));
+  const Tensor zeros =
+      bags->zeros({weight.size(1)}, weight.options().dtype(at::toOpMathType(weight.scalar_type())));
+  Tensor sums = ops::add_lookups(zeros, bags->as_index(), weight, bags->as_entries(indices),
+                                 scales_of(call, *bags), /*to_padding=*/-1, padding);
   sums = is_mean ? sums / sizes.clamp_min(1).unsqueeze(1) : sums;
   const at::ScalarType dtype = indices.scalar_type();
   return Stack{cast(sums, weight.scalar_type()), cast(bags->of_each_entry(), dtype),
@@ -184,9 +195,10 @@ Returns lower_bags_backward(const Call& call, Tracer& tracer) {
   if (call.integer("mode") == kMeanMode) {
     each = each / call.tensor("bag_size").narrow(0, 0, bags->count()).clamp_min(1).unsqueeze(1);
   }
-  const Tensor sums = at::embedding_dense_backward(
-      weighted(call, bags->repeat(each)), call.tensor("indices"), call.integer("num_weights"),
-      /*padding_idx=*/-1, /*scale_grad_by_freq=*/false);
+  const Tensor sums =
+      ops::add_lookups(each.new_zeros({call.integer("num_weights"), each.size(1)}),
+                       bags->as_entries(call.tensor("indices")), each, bags->as_index(),
+                       scales_of(call, *bags), /*to_padding=*/call.integer("padding_idx"));
   return Stack{cast(sums, grad.scalar_type())};
 }
 
@@ -196,8 +208,10 @@ Returns lower_bag_weights_backward(const Call& call, Tracer& tracer) {
   if (!bags) {
     return std::nullopt;
   }
-  const Tensor rows = weighted(call, at::embedding(call.tensor("weight"), call.tensor("indices")));
-  return Stack{cast((widened(rows) * bags->repeat(grad)).sum(1), grad.scalar_type())};
+  const Tensor indices = call.tensor("indices");
+  const Tensor rows = widened(at::embedding(call.tensor("weight"), indices));
+  const Tensor sums = (rows * bags->repeat(grad)).sum(1);
+  return Stack{cast(sums.masked_fill(indices.eq(call.integer("padding_idx")), 0), grad.scalar_type())};
 }
 
 bool takes_mean(const Call& call) { return call["reduce"].toStringRef() == "mean"; }
@@ -269,7 +283,7 @@ Tensor sparse_product(const Tensor& sparse, const Tensor& dense) {
   const Tensor zeros = sparse.size(0) == sparse.size(1)
                            ? at::zeros_like(dense, at::MemoryFormat::Contiguous)
                            : dense.new_zeros({sparse.size(0), dense.size(1)});
-  return zeros.index_add(0, rows, dense.index_select(0, columns) * values.unsqueeze(1));
+  return ops::add_lookups(zeros, rows, dense, columns, values);
 }
 
 Returns lower_sparse_mm(const Call& call, Tracer& /*tracer*/) {
@@ -294,9 +308,44 @@ Returns lower_sparse_addmm(const Call& call, Tracer& /*tracer*/) {
   return Stack{adds ? product.add(self, call["beta"].toScalar()) : product};
 }
 
+void accumulate_lookups(const Tensor& total, const Stack& arguments) {
+  const auto optional = [&](size_t index) { return arguments[index].toOptional<Tensor>(); };
+  ops::add_lookups_into(total, optional(1), arguments[2].toTensor(), optional(3), optional(4),
+                        arguments[5].toInt(), arguments[6].toInt());
+}
+
+void describe_lookups(Builder& builder) {
+  Kernel& kernel = builder.kernel();
+  const bool has_targets = builder.has("to");
+  if (!has_targets) {
+    builder.pattern("self:b_ source:b_ scales:b_ -> b_");
+  } else if (!builder.has("source")) {
+    builder.pattern("to:b_ table:b_ scales:b_ -> +__");
+  } else {
+    builder.pattern("to:e source:e scales:e -> +__");
+    builder.looks_up();
+  }
+  if (has_targets) {
+    kernel.slicing.addend = 0;
+    kernel.implementation.accumulate = accumulate_lookups;
+  }
+  kernel.slicing.can_widen = false;  // It sums in a wide type as it is.
+  const int32_t index = builder.operand(has_targets ? "to" : "source");
+  const int64_t entries = builder.operand_geometry(index).numel();
+  const ir::Geometry& total = builder.result_geometry(0);
+  kernel.flops = 2.0 * static_cast<double>(entries * total.sizes[1]);
+  const bool is_on_cpu = kernel.elements[0].device.is_cpu();
+  const bool copies = !is_on_cpu || builder.operand_geometry(index).itemsize < 8;
+  kernel.operands[index].workspace = copies ? 2 * entries * int64_t{sizeof(int64_t)} : 0;
+  kernel.fixed_workspace =
+      is_on_cpu ? 0 : 3 * std::min(ops::kLookupChunkBytes, entries * total.sizes[1] * total.itemsize);
+  builder.copies_to_contiguous();
+}
+
 }  // namespace
 
 void add_segments(Table& table) {
+  table.rule({"add_lookups"}, describe_lookups);
   // Where they are not lowered, the shapes of what they save depend on the device and the mode.
   for (const char* name : {"_embedding_bag", "_embedding_bag_forward_only"}) {
     table[name] = {.lower = lower_bags, .runs_at_once = true};

@@ -35,6 +35,10 @@ struct Ledger {
   std::atomic<int64_t> peak = 0;
   std::atomic<int64_t> limit = INT64_MAX;
   std::atomic<bool> closed = false;
+
+  std::mutex mutex;
+  int entered = 0;
+  std::function<bool()> idle_relief;
 };
 
 struct ThreadState {
@@ -49,10 +53,15 @@ ThreadState& this_thread() {
 
 /// What will be in use with so many more bytes. Throws Overrun if that is refused.
 int64_t admit(const ThreadState& thread, int64_t bytes) {
-  const Ledger& ledger = *thread.ledger;
-  while (thread.enforcing > 0 && ledger.used + bytes > ledger.limit) {
-    if (!Relief::ask()) {
+  Ledger& ledger = *thread.ledger;
+  const auto is_over = [&] { return ledger.used + bytes > ledger.limit; };
+  if (is_over() && (!Relief::ask() || is_over())) {
+    if (thread.enforcing > 0) {
       throw Overrun(ledger.used + bytes);
+    }
+    const std::scoped_lock lock(ledger.mutex);
+    if (ledger.entered == 0 && ledger.idle_relief && !Relief::exists()) {
+      ledger.idle_relief();
     }
   }
   return ledger.used + bytes;
@@ -186,7 +195,13 @@ class HostMemory final : public Memory {
     }
   }
 
+  void set_idle_relief(const std::function<bool()>& give_back) override {
+    const std::scoped_lock lock(ledger_->mutex);
+    ledger_->idle_relief = give_back;
+  }
+
   void enter() override {
+    count_entry(1);
     ThreadState& thread = this_thread();
     if (thread.enforcing++ == 0 && thread.ledger != ledger_) {
       displaced_ = std::exchange(thread.ledger, ledger_);  // One of autograd's threads.
@@ -194,6 +209,7 @@ class HostMemory final : public Memory {
   }
 
   void leave() override {
+    count_entry(-1);
     ThreadState& thread = this_thread();
     if (--thread.enforcing == 0 && displaced_) {
       thread.ledger = std::exchange(displaced_, std::nullopt).value();
@@ -207,6 +223,11 @@ class HostMemory final : public Memory {
   }
 
  private:
+  void count_entry(int change) {
+    const std::scoped_lock lock(ledger_->mutex);
+    ledger_->entered += change;
+  }
+
   std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
   std::optional<std::shared_ptr<Ledger>> displaced_;
 };

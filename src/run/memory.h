@@ -63,6 +63,7 @@ class Relief {
   Relief& operator=(const Relief&) = delete;
   ~Relief() { innermost_ = outer_; }
 
+  static bool exists() { return innermost_ != nullptr; }
   static bool ask() {
     return innermost_ != nullptr && innermost_->give_back_ && innermost_->give_back_();
   }
@@ -97,6 +98,9 @@ class Memory {
   virtual void check() = 0;
   /// What has been given back by now will not fail the next `check`. It still counts in the peak.
   virtual void excuse_workspace() {}
+  /// As a Relief, for allocations that are counted and cannot be refused, such as `torch.tensor`'s.
+  /// It is called only while no thread has entered. An empty function ends that.
+  virtual void set_idle_relief(const std::function<bool()>& /*give_back*/) {}
 };
 
 class Enforcement {

@@ -224,9 +224,9 @@ def test_a_refusal_that_a_kernel_rewords_is_still_one():
 
 
 def test_an_operator_whose_shapes_depend_on_data_is_refused_as_too_large():
-    x, lengths = torch.ones(128, 60, 1), torch.linspace(60, 30, 128).long()
+    x = torch.ones(128, 60, 1)
     with pytest.raises(wb.BudgetError) as ending, wb.budget("1MiB"):
-        pack_padded_sequence(wb.split(x).expand(-1, -1, 64) * 2, lengths, batch_first=True)
+        (wb.split(x).expand(-1, -1, 64) * 2).unique(dim=0)
     assert "meta" not in str(ending.value)
 
 

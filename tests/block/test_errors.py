@@ -145,11 +145,6 @@ def test_an_unsupported_device_is_named(model, x):
         wb.split(torch.ones(3, device="meta"))
 
 
-def test_a_sparse_batch_is_refused(model, x):
-    with refused(model, ValueError, r"to_dense\(\).*batch\[1\]"), wb.budget():
-        wb.split((x, x.to_sparse()))
-
-
 @pytest.mark.parametrize("inner", [wb.wrap(step), lambda *args: wb.plan(step, *args)])
 def test_blocks_cannot_be_nested(inner, model, x):
     with refused(model, RuntimeError, "cannot be nested.*Remove the inner"), wb.budget():

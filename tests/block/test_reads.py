@@ -122,3 +122,59 @@ def test_all_readers_of_a_routing_see_the_same(rows, reads):
 
     found, _ = run_step(step, torch.randn(1000, 2), memory="512KiB")
     assert found["result.0"] == 0
+
+
+@pytest.mark.cpu
+def test_a_routing_that_an_earlier_read_has_left_is_held_once_it_is_read():
+    def step(x):
+        chosen = rounded_by_size(wb.split(x)[:, :1].repeat(1, 2)).argmax(1)
+        other_work = (x[:, :1, None] * torch.ones(256, 8)).sin().sum()
+        chosen.double().mean().item()
+        first = torch.zeros(len(x)).index_fill(0, chosen.nonzero()[:, 0], 1)
+        x.sin().max().item()  # A read that selects gives up what others have left.
+        return ((chosen - first)[:, None, None] * torch.ones(256, 8)).abs().sum(), other_work
+
+    assert run_step(step, torch.randn(1000, 2), memory="512KiB")[0]["result.0"] == 0
+
+
+def test_a_maximum_is_found_in_what_a_later_read_has_left():
+    def step(model, x):
+        h = model(wb.split(x))
+        most, positive = h.max(), h.relu()
+        h.mean().item()
+        positive[3].tolist()
+        return (positive == most).sum()
+
+    for index in range(20):
+        model = nn.Sequential(nn.Linear(300, 600), nn.Tanh(), nn.Linear(600, 8))
+        args = model.float().requires_grad_(False), torch.randn(512, 300).float()
+        assert run_step(step, *args, memory=int(70e3 * 1.3 ** (index // 2)))[0]["result"] == 1
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("memory", [300_000, 500_000, 600_000])
+def test_a_read_whose_workspace_is_more_than_predicted_is_cut_after_all(memory):
+    def step(x):
+        return torch.tensor(torch.fft.rfft(wb.split(x)).abs().sum().item()).float()
+
+    assert_exact(step, torch.randn(512, 128).float(), memory=memory)
+
+
+@pytest.mark.cpu
+def test_a_large_value_that_a_read_has_left_can_be_handed_to_numpy():
+    def step(x):
+        h = wb.split(x).sin()
+        h.max().item()
+        return float(h.numpy().sum())
+
+    assert_exact(step, torch.randn(12 * ROWS, WIDTH), memory=20 * STATE)
+
+
+@pytest.mark.cpu
+def test_what_reads_have_left_makes_way_for_a_tensor_that_no_operator_makes():
+    def step(w, x):
+        h = (wb.split(x) @ w).repeat(1, 8).tanh()
+        h.sum().item()
+        (h.sum() * torch.tensor([1.0] * (4 * ROWS * WIDTH)).sum()).backward()
+
+    assert assert_exact(step, *arguments(), memory=18 * STATE).peak_bytes <= 18 * STATE

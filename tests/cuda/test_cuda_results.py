@@ -79,12 +79,12 @@ def test_an_rnn_has_the_same_dropout_under_any_budget(float64):
     assert_same(*(run_step(squares, model, x, micro_batch=n, strict=True)[0] for n in (4, 11)))
 
 
-def test_packed_sequences_run_whole(float64):
+def test_packed_sequences_are_cut_by_sequences(float64):
     def step(model, x):
         packed = nn.utils.rnn.pack_padded_sequence(wb.split(x), [5, 4, 4, 2], batch_first=True)
         model(packed)[0].data.square().sum().backward()
 
-    assert_exact(step, RNNS["lstm"](), torch.randn(4, 5, 8), micro_batch=2)
+    assert_exact(step, RNNS["lstm"](), torch.randn(4, 5, 8), micro_batch=2, strict=True)
 
 
 def attend(q, k, v, kernel, **options):

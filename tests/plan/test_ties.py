@@ -158,10 +158,14 @@ def test_a_maximum_that_outlives_its_evaluation_is_found_again(name, float64):
 def test_a_maximum_that_cannot_be_found_again_is_refused(float64):
     def step(small, large, x, read):
         hidden = small(wb.split(x))
-        large(hidden * (hidden == read(hidden.max()))).sum().backward()
+        large((hidden * (hidden == read(hidden.max()))).view(900, 4, -1).sum(2)).sum().backward()
 
-    large = nn.Sequential(nn.Linear(4, 2000), nn.Tanh(), nn.Linear(2000, 1))
-    args = nn.Linear(4, 4), large, torch.randn(900, 4)
+    def arguments(width):
+        large = nn.Sequential(nn.Linear(4, 2000), nn.Tanh(), nn.Linear(2000, 1))
+        return nn.Linear(4, width), large, torch.randn(900, 4)
+
+    assert_exact(step, *arguments(4), torch.Tensor.item, memory="2MiB")  # The values are kept.
+    args = arguments(320)
     with pytest.raises(RuntimeError, match="Compare with the tensor itself"), wb.budget("2MiB"):
         step(*args, torch.Tensor.item)
     assert_exact(step, *args, torch.Tensor.item, memory="2MiB", micro_batch=20)

@@ -150,8 +150,9 @@ def test_a_lookup_is_exact_and_has_a_rule(name):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex128, torch.long, torch.int8])
 def test_what_is_taken_from_pieces_keeps_its_bits(dtype):
     def step(x):
-        taken = (wb.split(x) * 3).to(dtype)[torch.tensor([9, 0, 4])]
-        return taken, taken.signbit() if dtype.is_floating_point else None
+        x = wb.split(x) * 3
+        taken = (torch.complex(x, x) if dtype.is_complex else x.to(dtype))[torch.tensor([9, 0, 4])]
+        return taken, (torch.view_as_real(taken) if dtype.is_complex else taken).signbit()
 
     x = torch.randn(40, 16)
     x[0] = -0.0
@@ -163,6 +164,27 @@ def test_what_is_taken_from_pieces_keeps_its_bits(dtype):
 def test_an_index_outside_a_table_that_is_cut_is_an_error(index):
     with pytest.raises(IndexError, match="out of bounds"):
         run_step(step_with(lambda h: h[torch.tensor([0, index])]), *arguments(), micro_batch=5)
+
+
+def test_a_number_that_is_put_under_a_mask_leaves_the_strides():
+    def step(x):
+        turned = wb.split(x).permute(2, 0, 1).exp()
+        return turned.index_put((turned > 1,), torch.tensor(2.0)).stride()
+
+    assert_exact(step, torch.randn(6, 4, 3), micro_batch=2)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.cpu
+def test_bags_and_sparse_products_make_no_row_for_each_entry(layout):
+    def step(bags, matrix, indices):
+        (matrix @ bags(wb.split(indices))).square().sum().backward()
+
+    matrix = (torch.rand(400, 400) < 0.25).double().to_sparse(layout=layout)
+    args = nn.EmbeddingBag(50, 64), torch.randint(50, (400, 100))
+    report = assert_exact(lambda bags, indices: step(bags, matrix, indices), *args)
+    assert report.peak_bytes < 400 * 100 * 64 * 8 // 5
 
 
 def test_too_few_elements_for_a_mask_are_an_error():

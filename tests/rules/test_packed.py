@@ -3,7 +3,8 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.autograd import forward_ad
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import wholebatch as wb
 from support import assert_exact, assert_same, plain_peak, random_plans, run_step
@@ -16,7 +17,6 @@ LAYERS = {
     "lstm_with_projection": lambda: nn.LSTM(3, 5, 2, proj_size=4, bidirectional=True),
     "gru": lambda: nn.GRU(3, 4, 2, bidirectional=True),
     "tanh": lambda: nn.RNN(3, 4, bidirectional=True),
-    "relu": lambda: nn.RNN(3, 4, 2, nonlinearity="relu"),
 }
 LENGTHS = [2, 6, 1, 4, 4, 1, 5]
 
@@ -68,6 +68,33 @@ def test_second_derivatives(float64):
     assert_exact(
         lambda *args: run(*args, second_order=True), LAYERS["lstm"](), sequences(), micro_batch=3
     )
+
+
+def test_a_relu_cannot_overflow_in_the_padding():
+    rnn = nn.RNN(3, 4, nonlinearity="relu")
+    nn.init.constant_(rnn.weight_hh_l0, 1e6)
+
+    def step(rnn, x):
+        rnn(pack_padded_sequence(wb.split(x), [9, 1]))[0].data[1].sum().backward()
+
+    x = torch.zeros(9, 2, 3)
+    x[0, 1] = 1e3 * rnn.weight_ih_l0[0].detach().sign()
+    nn.init.constant_(rnn.bias_hh_l0, -1)
+    assert_exact(step, rnn, x, micro_batch=1)
+
+
+@pytest.mark.cpu
+def test_autocast_and_forward_mode_on_a_cpu():
+    def step(rnn, x):
+        def outputs(x):
+            return rnn(PackedSequence(x, torch.tensor([2, 1, 1])))[0].data
+
+        with torch.autocast("cpu"):
+            dtype = outputs(wb.split(x)).dtype
+        with forward_ad.dual_level():
+            return dtype, forward_ad.unpack_dual(outputs(forward_ad.make_dual(x, x.cos()))).tangent
+
+    assert_exact(step, nn.LSTM(3, 4), torch.randn(4, 3), micro_batch=1)
 
 
 def test_dropout_between_layers(float64):
