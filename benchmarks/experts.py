@@ -66,7 +66,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300, help="at least 6")
     steps = max(6, parser.parse_args().steps)
     print(f"{'':<12}{'unsplit':>8}{'peak':>6}{'planning':>10}{'over plain':>12}   resident MiB")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as fresh:
         for line in fresh.map(train, ("grouped_mm", "eager"), (steps, steps)):
             print(line, flush=True)
 

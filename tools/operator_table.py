@@ -33,9 +33,18 @@ the operators on this page can be split, and so can its derivatives.
 - Any other operator takes the batch **whole**. That is exact, and `run.report.whole_ops` names it.
   [Your own operators](custom-operators.md) can be given rules.
 
-Among those that run whole are `embedding_bag`, `pdist`, packed sequences, and operators whose shape
-depends on data, such as `masked_select`, `nonzero` and `unique`. `ctc_loss` splits if its targets
-are padded and its lengths are tensors.
+[Compatibility](compatibility.md#code-that-falls-back) lists the common operators that run whole.
+
+## Indices and masks
+
+`index`, `index_select`, `gather`, `index_put`, `index_add`, `index_copy`, `scatter_add` and
+`scatter_reduce` are cut along the entries of their index, and sums go straight into their
+accumulators. Those with `index` in their name are also cut along the indexed dimension.
+[Ragged rows](ragged.md) says what then stays whole.
+
+Boolean indexing, `masked_select` and `masked_scatter` compute their mask at once, and become such
+calls. So do bags of embeddings, `segment_reduce` and products of a sparse and a dense matrix.
+`ctc_loss` is cut along the batch, with its targets padded or laid end to end.
 
 ## Positions
 

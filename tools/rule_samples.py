@@ -204,16 +204,30 @@ def ragged() -> Samples:
         bags = partial(F.embedding_bag, weight=weight, mode="sum")
         yield (
             "embedding_bag",
-            case(lambda x, w, bags: bags(x, per_sample_weights=w), integers(4, 5, 3), real(5, 3), bags),
+            case(
+                lambda x, w, bags: bags(x, per_sample_weights=w),
+                integers(4, 5, 3),
+                real(5, 3),
+                bags,
+            ),
         )
         yield "embedding_bag", case(F.embedding_bag, integers(4, 5, 3), weight)
     sizes = torch.tensor([2, 0, 3])
-    yield "segment_reduce", case(lambda x: torch.segment_reduce(x, "sum", lengths=sizes), real(5, 3))
+    yield (
+        "segment_reduce",
+        case(lambda x: torch.segment_reduce(x, "sum", lengths=sizes), real(5, 3)),
+    )
     sparse = torch.randn(4, 5, dtype=torch.float64).relu().to_sparse()
     yield "sparse.mm", case(lambda x: torch.sparse.mm(sparse, x) + sparse @ x, real(5, 3))
-    yield "addmm", case(lambda x, y: torch.addmm(y, sparse, x, beta=2, alpha=3), real(5, 3), real(4, 3))
+    yield (
+        "addmm",
+        case(lambda x, y: torch.addmm(y, sparse, x, beta=2, alpha=3), real(5, 3), real(4, 3)),
+    )
     mask = torch.arange(15).view(5, 3) % 4 == 0
-    yield "masked_scatter", case(lambda x: x.masked_scatter(mask, x.masked_select(mask).sin()), real(5, 3))
+    yield (
+        "masked_scatter",
+        case(lambda x: x.masked_scatter(mask, x.masked_select(mask).sin()), real(5, 3)),
+    )
     yield "mask", case(lambda x: x[mask], real(5, 3))
     yield "nonzero", case(torch.nonzero, real(5, 3).detach().relu())
     index = integers(5, 4, 3)

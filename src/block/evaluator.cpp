@@ -104,6 +104,9 @@ bool Evaluator::is_cheaper_without_spares(const Evaluation& evaluation) {
   if (evaluation.plan->sweeps.empty() || evaluation.limits.fixed || selections_.has_sources()) {
     return false;
   }
+  if (held_.spare_bytes() <= spare_room() && !is_costly(*evaluation.plan, evaluation.limits)) {
+    return false;  // A second plan would take longer than it could save.
+  }
   const Held::WithoutSpares hidden(held_);
   Evaluation other{evaluation.roots, trace_.extract(evaluation.roots, trace_.effects()),
                    evaluation.limits};

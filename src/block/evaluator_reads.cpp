@@ -81,7 +81,8 @@ std::vector<ir::NodeId> Evaluator::effects_within(const passes::Extract& step) {
 }
 
 std::optional<Evaluator::Read> Evaluator::plan_read(const Values& values,
-                                                    const std::function<Values()>& due, bool may_leave_spares) {
+                                                    const std::function<Values()>& due,
+                                                    bool may_leave_spares) {
   Read read{.sources = selections_.sources_of_read(values)};
   const passes::Extract bare = trace_.extract(values, {});
   if (held_.settle_choices(values, bare)) {

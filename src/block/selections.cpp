@@ -36,22 +36,25 @@ Values Selections::mismatched(const passes::Extract& step) const {
   const Held::WithoutSpares hidden(held_);
   std::multimap<ir::ValueId, ir::ValueId> selections_by_source;
   for (const ir::ValueId id : held_.selections()) {
-    for (const ir::ValueId source : compared.has(id) ? passes::selected_from(trace_.graph(), id) : Values()) {
+    for (const ir::ValueId source :
+         compared.has(id) ? passes::selected_from(trace_.graph(), id) : Values()) {
       selections_by_source.emplace(source, id);
     }
   }
   Values found;
   for (const ir::ValueId spare : selections_by_source.empty() ? Values() : held_.spares()) {
-    const Values sources = compared.has(spare)
-                               ? passes::selected_from(trace_.graph(), spare, /*is_picked_from=*/true)
-                               : Values();
+    const Values sources =
+        compared.has(spare) ? passes::selected_from(trace_.graph(), spare, /*is_picked_from=*/true)
+                            : Values();
     // The latest source that they share is the one through which they see all earlier ones.
     std::set<ir::ValueId> seen;
     for (const ir::ValueId source : sources) {
       const auto [first, last] = selections_by_source.equal_range(source);
       for (const ir::ValueId selection : std::ranges::subrange(first, last) | std::views::values) {
-        const auto [earlier, later] = std::minmax({held_.evaluation_of(spare), held_.evaluation_of(selection)});
-        const bool both_saw_it = held_.find(source) != nullptr && held_.evaluation_of(source) <= earlier;
+        const auto [earlier, later] =
+            std::minmax({held_.evaluation_of(spare), held_.evaluation_of(selection)});
+        const bool both_saw_it =
+            held_.find(source) != nullptr && held_.evaluation_of(source) <= earlier;
         if (seen.insert(selection).second && earlier != later && !both_saw_it) {
           found.insert(found.end(), {spare, selection});
         }

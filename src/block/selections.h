@@ -10,7 +10,7 @@
 //   cautious micro-batches, and an evaluation that compares those values with something from
 //   outside the graph takes the same ones.
 // - Whoever reads split values, or a few of their rows, may pick one outside the graph, as in
-//   `h[h > 0].max()`. Most do not, so here the same micro-batches are taken only if they fit.
+//   `max(h.tolist())`. Most do not, so here the same micro-batches are taken only if they fit.
 // - Spares stand between such values and their inputs, and may be given up at any time. So they are
 //   computed in those micro-batches too, and others are given up when a read selects.
 

@@ -81,7 +81,8 @@ void add_in_chunks(Tensor total, const Side& to, const Tensor& table, const Side
       rows.mul_(scales.narrow(0, first, size).unsqueeze(1));
     }
     if (to.padding >= 0 || from.padding >= 0) {
-      rows.masked_fill_(targets.eq(to.padding).logical_or_(sources.eq(from.padding)).unsqueeze(1), 0);
+      rows.masked_fill_(targets.eq(to.padding).logical_or_(sources.eq(from.padding)).unsqueeze(1),
+                        0);
     }
     // Unlike `index_add_`, this adds in a fixed order.
     at::_index_put_impl_(total, {targets}, rows, /*accumulate=*/true);
@@ -120,9 +121,9 @@ void add_lookups_into(const Tensor& total, const OptionalTensor& to, const Tenso
     add_in_chunks(total, targets, table, sources, factors, entries.numel());
     return;
   }
-  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, table.scalar_type(), "add_lookups", [&] {
-    add_on_cpu<scalar_t>(total, targets, table, sources, factors, entries.numel());
-  });
+  AT_DISPATCH_FLOATING_TYPES_AND2(
+      at::kHalf, at::kBFloat16, table.scalar_type(), "add_lookups",
+      [&] { add_on_cpu<scalar_t>(total, targets, table, sources, factors, entries.numel()); });
 }
 
 Tensor add_lookups(const Tensor& self, const OptionalTensor& to, const Tensor& table,

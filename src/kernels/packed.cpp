@@ -216,7 +216,8 @@ Tensors run_layer(std::string_view mode, const Sequences& sequences, Tensor inpu
 }
 
 /// Whether the dense layers would differ from the packed ones. A ReLU can overflow in the padding.
-/// A dense LSTM on a CPU is oneDNN's, which autocast treats otherwise, and which has no forward mode.
+/// A dense LSTM on a CPU is oneDNN's, which autocast treats otherwise, and which has no forward
+/// mode.
 bool differs_if_padded(std::string_view mode, const Tensor& data, at::TensorList states,
                        at::TensorList weights) {
   const auto has_tangent = [](const Tensor& tensor) { return tensor._fw_grad(0).defined(); };

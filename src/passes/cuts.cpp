@@ -179,7 +179,8 @@ void Cuts::gather_early(bool computing) {
         bytes += split(value) ? least : 0;
       });
       const bool repeats = node.signature->flops == 0 && 0 < bytes && bytes < graph_->bytes(result);
-      if (node.is_view() ? bytes <= graph_->bytes(result) : (!has_inputs && uses[result].whole) || (computing && repeats)) {
+      if (node.is_view() ? bytes <= graph_->bytes(result)
+                         : (!has_inputs && uses[result].whole) || (computing && repeats)) {
         nodes_[id].cut = {};
       }
     }

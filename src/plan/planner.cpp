@@ -57,7 +57,9 @@ class Stopwatch {
   Stopwatch() = default;
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
-  ~Stopwatch() { add_planning_seconds(std::chrono::duration<double>(Clock::now() - start_).count()); }
+  ~Stopwatch() {
+    add_planning_seconds(std::chrono::duration<double>(Clock::now() - start_).count());
+  }
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -150,7 +150,7 @@ Returns lower_masked_scatter(const Call& call, Tracer& tracer) {
   const Tensor mask = mask_of_rows(call, sizes);
   if (!mask.defined() || source.dtype() != self.dtype() || source.device() != self.device() ||
       (in_place &&
- (!self.sizes().equals(sizes) || at::has_internal_overlap(self) == at::MemOverlap::Yes))) {
+       (!self.sizes().equals(sizes) || at::has_internal_overlap(self) == at::MemOverlap::Yes))) {
     return std::nullopt;
   }
   tracer.give_data(mask, call);

@@ -94,7 +94,8 @@ class Segments {
 
   /// With a row for each segment, and the batch if they were split.
   Tensor zeros(at::IntArrayRef others, at::TensorOptions options) const {
-    const Tensor like = given_.narrow(0, 0, count()).view(with_rows(count(), Sizes(others.size(), 1)));
+    const Tensor like =
+        given_.narrow(0, 0, count()).view(with_rows(count(), Sizes(others.size(), 1)));
     return at::zeros_like(like.expand(with_rows(count(), others)), options,
                           at::MemoryFormat::Contiguous);
   }
@@ -211,7 +212,8 @@ Returns lower_bag_weights_backward(const Call& call, Tracer& tracer) {
   const Tensor indices = call.tensor("indices");
   const Tensor rows = widened(at::embedding(call.tensor("weight"), indices));
   const Tensor sums = (rows * bags->repeat(grad)).sum(1);
-  return Stack{cast(sums.masked_fill(indices.eq(call.integer("padding_idx")), 0), grad.scalar_type())};
+  return Stack{
+      cast(sums.masked_fill(indices.eq(call.integer("padding_idx")), 0), grad.scalar_type())};
 }
 
 bool takes_mean(const Call& call) { return call["reduce"].toStringRef() == "mean"; }
@@ -338,7 +340,8 @@ void describe_lookups(Builder& builder) {
   const bool copies = !is_on_cpu || builder.operand_geometry(index).itemsize < 8;
   kernel.operands[index].workspace = copies ? 2 * entries * int64_t{sizeof(int64_t)} : 0;
   kernel.fixed_workspace =
-      is_on_cpu ? 0 : 3 * std::min(ops::kLookupChunkBytes, entries * total.sizes[1] * total.itemsize);
+      is_on_cpu ? 0
+                : 3 * std::min(ops::kLookupChunkBytes, entries * total.sizes[1] * total.itemsize);
   builder.copies_to_contiguous();
 }
 

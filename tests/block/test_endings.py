@@ -9,7 +9,6 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils import _python_dispatch
 
