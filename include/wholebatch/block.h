@@ -91,6 +91,8 @@ class Block {
 
   bool is_open() const { return parts_ != nullptr; }
   const Report& report() const;
+  /// After a `commit` that has failed with `atomic` off: whether it has changed something.
+  bool is_partly_applied() const;
 
  private:
   BlockParts& open() const;

@@ -44,6 +44,9 @@ struct Options {
   bool enabled = true;
   /// The processes whose rows `split` joins into one batch. It must outlive the block.
   c10d::ProcessGroup* batch_across = nullptr;
+  /// False gives up "all or nothing" for memory: each write to a tensor from before the block is
+  /// made as soon as nothing needs the old value.
+  bool atomic = true;
 
   /// Throws if an option cannot work.
   WHOLEBATCH_API void check() const;

@@ -135,10 +135,11 @@ void bind_options(py::module_& module) {
   py::class_<Options>(module, "Options")
       .def(py::init([](Amount memory, std::optional<int64_t> micro_batch,
                        std::optional<std::string> spill, bool strict, bool torch_random,
-                       py::handle group) {
+                       py::handle group, bool atomic) {
         Options options{memory, micro_batch, std::move(spill), strict,
                         torch_random ? Random::Torch : Random::Counter};
         options.batch_across = group_of(group);
+        options.atomic = atomic;
         options.check();
         return options;
       }))
@@ -183,6 +184,8 @@ PYBIND11_MODULE(_C, module) {
              return refusal ? error_of(*refusal) : py::none();
            })
       .def("finish", &Engine::finish)
+      .def("is_partly_applied",
+           [](Engine& engine) { return (*Engine::Turn(engine)).is_partly_applied(); })
       .def("abort", &Engine::abort)
       .def("is_open", [](Engine& engine) { return (*Engine::Turn(engine)).is_open(); });
   module.def("has_data", has_data);

@@ -69,7 +69,13 @@ class _Session:
     def finish(self, rehearsal: bool) -> _C.Report:
         for tensor in self.journal.state():
             self.engine.keep(tensor)
-        return self.engine.finish(rehearsal)
+        try:
+            return self.engine.finish(rehearsal)
+        except BaseException as error:
+            # The engine adds this to its own errors, and cannot to one such as Ctrl-C.
+            if self.engine.is_partly_applied() and "partly applied" not in str(error):
+                error.add_note("wholebatch: with atomic=False, this step was partly applied.")
+            raise
 
     def raise_lost_refusal(self, error: BaseException | None) -> None:
         """Code that catches a BudgetError often fails later, for want of what was refused."""
@@ -179,6 +185,8 @@ class budget:
         batch_across: A process group, whose processes all run this block. `split` then takes each
             one's own rows and returns the batch of them all. See docs/processes.md.
         enabled: False runs the body as plain PyTorch.
+        atomic: False gives up "all or nothing" for memory. Gradients are added in place, and an
+            optimizer in the block updates each layer as soon as its gradient is final.
 
     >>> import torch, wholebatch as wb
     >>> model, x, y = torch.nn.Linear(8, 3), torch.randn(100, 8), torch.randint(3, (100,))
@@ -199,6 +207,7 @@ class budget:
         random: Literal["counter", "torch"] = "counter",
         batch_across: "ProcessGroup | None" = None,
         enabled: bool = True,
+        atomic: bool = True,
     ) -> None:
         # The options do not own the group.
         self._group = None if batch_across is None else checked_group(batch_across, "batch_across")
@@ -217,6 +226,7 @@ class budget:
                 bool(strict),
                 self._draws_as_torch,
                 self._group,
+                bool(atomic),
             )
         self._enabled = bool(enabled)
         self._session: _Session | None = None

@@ -182,6 +182,8 @@ void Block::abort(const std::exception_ptr& cause) noexcept {
   }
 }
 
+bool Block::is_partly_applied() const { return parts_ && parts_->evaluator.has_delivered(); }
+
 const Report& Block::report() const { return report_; }
 
 bool has_data(const at::Tensor& tensor) {

@@ -2,6 +2,7 @@
 
 #include <unordered_set>
 
+#include "block/deliveries.h"
 #include "block/survivors.h"
 
 namespace wholebatch {
@@ -19,8 +20,9 @@ std::vector<at::Tensor> Evaluator::read(const Values& values, const std::string&
              : read_and_hold(values, cause, due);
 }
 
-Evaluator::Outcome Evaluator::finish(std::vector<Values> choices, bool rehearse) {
+Evaluator::Outcome Evaluator::finish(std::vector<Values> choices, bool rehearse, Targets targets) {
   has_finished_work_ = false;
+  targets_ = std::move(targets);
   return peers_ != nullptr ? dist::finish_jointly(*peers_, *this, choices, rehearse)
                            : finish_first(std::move(choices), trace_.effects(), rehearse);
 }
@@ -73,7 +75,9 @@ Evaluator::Outcome Evaluator::finish_first(std::vector<Values> choices,
     for (ir::ValueId& id : roots) {
       id = seen.insert(id).second ? id : trace_.add_copy(id);
     }
-    return prepare(std::move(roots), effects);
+    Evaluation prepared = prepare(std::move(roots), effects);
+    deliver_to(targets_, prepared, trace_);
+    return prepared;
   };
   Outcome outcome;
   Evaluation evaluation = prepare_choice(0);
@@ -84,7 +88,10 @@ Evaluator::Outcome Evaluator::finish_first(std::vector<Values> choices,
         held_.clear();
         return outcome;
       }
-    } catch (const BudgetError&) {  // NOLINT(bugprone-empty-catch): there is more room without them
+    } catch (const BudgetError&) {
+      if (has_delivered()) {
+        throw;
+      }
     }
     held_.drop_spares();
     evaluation = prepare_choice(0);
@@ -101,7 +108,8 @@ Evaluator::Outcome Evaluator::finish_first(std::vector<Values> choices,
 }
 
 bool Evaluator::is_cheaper_without_spares(const Evaluation& evaluation) {
-  if (evaluation.plan->sweeps.empty() || evaluation.limits.fixed || selections_.has_sources()) {
+  if (evaluation.plan->sweeps.empty() || !evaluation.targets.empty() || evaluation.limits.fixed ||
+      selections_.has_sources()) {
     return false;
   }
   if (held_.spare_bytes() <= spare_room() && !is_costly(*evaluation.plan, evaluation.limits)) {

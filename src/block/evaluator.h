@@ -32,7 +32,9 @@ class Evaluator final : private dist::Evaluations {
 
   /// Computes the first of these sets of values that fits the budget, each into memory of its own,
   /// and lets go of everything that is held. With `rehearse`, only reports what that would take.
-  Outcome finish(std::vector<Values> choices, bool rehearse);
+  /// The values that have `targets` come first in each set, and are delivered there.
+  Outcome finish(std::vector<Values> choices, bool rehearse, Targets targets = {});
+  bool has_delivered() const { return launcher_.has_delivered(); }
 
   /// Drops the nodes that reads have finished with, if they are many. That changes the ids of all
   /// values, so call it only where none is at hand.
@@ -97,6 +99,7 @@ class Evaluator final : private dist::Evaluations {
   Selections selections_{trace_, held_};
   Launcher launcher_;
   dist::Peers* peers_ = nullptr;
+  Targets targets_;
   bool has_finished_work_ = false;
   /// The most bytes that one read has left, of those that did not leave all.
   int64_t most_spare_bytes_ = 0;

@@ -112,16 +112,28 @@ run::Bindings Launcher::bind(const passes::Extract& step) {
 std::vector<at::Tensor> Launcher::execute(const Evaluation& evaluation,
                                           const run::Bindings& bindings) {
   const plan::Plan& plan = *evaluation.plan;
+  const auto deliver = [&](int32_t root, const at::Tensor& data) {
+    has_delivered_ = true;
+    evaluation.targets.at(root).copy_(data);
+  };
   const auto with = [&](run::Exchange* exchange) {
     return run::execute(plan, bindings,
                         {account_.memory(), plan.spilled_bytes > 0 ? held_.spill() : nullptr,
-                         [&] { frontend_.poll(); }, exchange});
+                         [&] { frontend_.poll(); }, exchange, deliver});
   };
   if (evaluation.limits.sharing != nullptr) {
     return peers_->run(plan, account_.device(), with);
   }
   std::vector<at::Tensor> data;
   frontend_.run_unlocked([&] { data = with(nullptr); });
+  if (!evaluation.targets.empty()) {
+    auto next = std::make_move_iterator(data.begin());
+    std::vector<at::Tensor> all(evaluation.roots.size());
+    for (int32_t root = 0; root < std::ssize(all); ++root) {
+      all[root] = evaluation.targets.contains(root) ? at::Tensor() : *next++;
+    }
+    return all;
+  }
   return data;
 }
 
@@ -190,7 +202,7 @@ std::vector<at::Tensor> Launcher::launch(Evaluation& evaluation, const std::stri
       needed = room;
       Overruns::get().add(evaluation.plan, room, room);
     }
-    if (!failure && shrink(evaluation)) {
+    if (!failure && !has_delivered_ && shrink(evaluation)) {
       continue;
     }
     if (!needed) {

@@ -32,7 +32,11 @@ class Launcher {
   /// Gives it a plan. Returns whether that fits, on every process that takes part.
   bool try_to_fit(Evaluation& evaluation);
   /// Throws BudgetError if it does not fit. With `rehearse`, only reports what it would take.
+  /// A root that is delivered has no data.
   std::vector<at::Tensor> launch(Evaluation& evaluation, const std::string& cause, bool rehearse);
+
+  /// Whether a run has written to memory from before the block.
+  bool has_delivered() const { return has_delivered_; }
 
  private:
   std::shared_ptr<const plan::Plan> plan_for(const Evaluation& evaluation,
@@ -48,6 +52,7 @@ class Launcher {
   Held& held_;
   Frontend& frontend_;
   dist::Peers* peers_ = nullptr;
+  bool has_delivered_ = false;
 };
 
 }  // namespace wholebatch

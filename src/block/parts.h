@@ -34,7 +34,13 @@ struct BlockParts {
   Reporter reporter{options, trace, account, frontend};
   Evaluator evaluator{options, trace, storages, account, reporter, frontend};
   Reads reads{account, enforcer, reporter, evaluator, keeper, peers.get()};
-  record::Recorder recorder{trace, storages, journal, reads, frontend, options.random};
+  record::Recorder recorder{trace,
+                            storages,
+                            journal,
+                            reads,
+                            frontend,
+                            options.random,
+                            /*is_atomic=*/options.atomic || peers};
   std::unique_ptr<dist::GlobalBatches> batches;
 };
 

@@ -76,7 +76,7 @@ void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& 
   const std::vector<plan::OpCost> costs = plan::op_costs(*plan.program);
   for (const plan::OpId id : plan.program->op_ids()) {
     const plan::Op& op = plan.program->ops[id];
-    if (op.kind == plan::Op::Kind::Compute &&
+    if ((op.kind == plan::Op::Kind::Compute || op.kind == plan::Op::Kind::Local) &&
         !trace_.was_evaluated(step.old_nodes[op.sources[0]])) {
       plain_work_ += costs[id].work;
     }

@@ -1,6 +1,7 @@
 #include "block/transaction.h"
 
 #include "aten/internals.h"
+#include "block/deliveries.h"
 
 namespace wholebatch::transaction {
 namespace {
@@ -26,7 +27,10 @@ Evaluator::Outcome evaluate(BlockParts& parts, const std::vector<Survivors::Grou
                             bool rehearse) {
   std::vector<Evaluator::Values> values;
   std::ranges::transform(choices, std::back_inserter(values), values_of);
-  return parts.evaluator.finish(std::move(values), rehearse);
+  // Processes vote before anything is changed, so with peers a step is all or nothing in any case.
+  const bool delivers = !parts.options.atomic && !parts.peers;
+  return parts.evaluator.finish(std::move(values), rehearse,
+                                delivers ? targets_of(choices.back(), parts.trace) : Targets());
 }
 
 /// Computes the first group that fits, and gives its storages their data.
@@ -104,7 +108,14 @@ void finish(BlockParts& parts, Action work) {
       work();
     });
   };
-  parts.peers ? parts.peers->meetings().announcing(checked_work) : checked_work();
+  try {
+    parts.peers ? parts.peers->meetings().announcing(checked_work) : checked_work();
+  } catch (...) {
+    if (parts.evaluator.has_delivered()) {
+      rethrow_as_partly_applied();
+    }
+    throw;
+  }
 }
 
 /// A model may have cached these, and must work in the next block.
@@ -113,6 +124,7 @@ void rescue_constants(BlockParts& parts) noexcept {
   parts.evaluator.set_peers(nullptr);
   parts.trace.effects().clear();
   parts.options.strict = false;
+  parts.options.atomic = true;
   try {
     Account& account = parts.account;
     account.set_budget(account.spent() +

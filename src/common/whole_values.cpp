@@ -77,6 +77,9 @@ void WholeValues::add(const ir::Graph& graph, const plan::Plan& plan, const Expl
       result_sizes.insert(program.slots[root].type().geometry.numel());
     }
   }
+  for (const plan::OpId output : program.overwritten | std::views::keys) {
+    result_sizes.insert(program.slots[program.operands[output][0]].type().geometry.numel());
+  }
   Reasons reasons(graph, plan, sites);
   for (const plan::SlotId id : program.slot_ids()) {
     const plan::Slot& slot = program.slots[id];

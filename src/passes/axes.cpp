@@ -44,7 +44,8 @@ std::vector<Family> largest_families(const Cuts& cuts) {
   for (ValueId id = 0; id < graph.value_count(); ++id) {
     const Node& node = graph.node(graph.value(id).node);
     if (node.kind == Node::Kind::Call && !node.is_view() && !cuts.cut(graph.value(id).node) &&
-        node.signature->patch_bytes == 0 && !is_root[id] && graph.bytes(id) >= kLeastBytes) {
+        node.signature->patch_bytes == 0 && !cuts.copies_weights(graph.value(id).node) &&
+        !is_root[id] && graph.bytes(id) >= kLeastBytes) {
       Family& family = by_shape[graph.type(id).geometry.sizes];
       family.values.push_back(id);
       family.bytes += graph.bytes(id);

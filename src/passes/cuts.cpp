@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ir/verify.h"
+#include "passes/locals.h"
 #include "passes/lookups.h"
 
 namespace wholebatch::passes {
@@ -22,6 +23,7 @@ bool touches_opaque(const Graph& graph, NodeId id) {
 Cuts::Cuts(const Graph& graph)
     : graph_(&graph),
       nodes_(graph.node_count()),
+      copies_weights_(find_weight_copies(graph)),
       is_pinned_(graph.value_count()),
       is_tied_(graph.value_count()) {}
 
@@ -206,8 +208,8 @@ int64_t Cuts::whole_bytes() const {
     note_uses(id, uses);
     for (const ValueId result : graph_->results(id)) {
       const Layout layout = split(result);
-      const bool has_memory =
-          node.kind == Node::Kind::Call && !node.is_view() && node.signature->patch_bytes == 0;
+      const bool has_memory = node.kind == Node::Kind::Call && !node.is_view() &&
+                              node.signature->patch_bytes == 0 && !copies_weights(id);
       total += has_memory ? graph_->bytes(result) / (layout ? layout.rows : 1) : 0;
       total += layout && uses[result].whole ? graph_->bytes(result) : 0;
     }

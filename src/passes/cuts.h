@@ -19,6 +19,8 @@ class Cuts {
   Cut cut(NodeId id) const { return nodes_[id].cut; }
   /// Whether the node's cut comes from the batch that the user has marked.
   bool is_batch(NodeId id) const { return nodes_[id].is_batch; }
+  /// See `find_weight_copies`.
+  bool copies_weights(NodeId id) const { return copies_weights_[id]; }
   /// Empty for a whole value.
   Layout split(ValueId id) const;
   /// Whether the node gets its operand a micro-batch at a time, as that is computed.
@@ -41,6 +43,7 @@ class Cuts {
   void forbid_storing(ValueId id) { is_tied_[id] = true; }
 
   /// The bytes of all values that are computed whole or gathered, and of one row of the others.
+  /// Copies of weights do not count.
   int64_t whole_bytes() const;
   /// Whether each opaque value reaches its readers as it was made.
   bool respects_opaque() const;
@@ -71,6 +74,7 @@ class Cuts {
   const Graph* graph_;
   bool slides_ = false;
   std::vector<State> nodes_;
+  std::vector<bool> copies_weights_;
   std::vector<bool> is_pinned_;
   std::vector<bool> is_tied_;
 };

@@ -34,8 +34,23 @@ class Sequencer {
   /// Returns the demand of each sweep, or nothing if the cost passes the limit.
   std::optional<std::vector<Demand>> run(const Retention& retention, double cost_limit) && {
     auto spilled = retention.spilled.begin();
+    const std::vector<int32_t> last_reads = find_last_reads(retention);
+    std::multimap<int32_t, OpId> delayed;
     for (int32_t index = 0; const Stage stage : retention.stages) {
-      stage.sweep != kNone ? add_sweep(stage.sweep) : add_op(stage.op);
+      if (stage.sweep != kNone) {
+        add_sweep(stage.sweep);
+      } else if (const auto leaves = program_.overwritten.find(stage.op);
+                 leaves != program_.overwritten.end()) {  // See Note [Deliveries].
+        int32_t after = index;
+        std::ranges::for_each(leaves->second,
+                              [&](SlotId id) { after = std::max(after, last_reads[id]); });
+        delayed.emplace(after, stage.op);
+      } else {
+        add_op(stage.op);
+      }
+      while (!delayed.empty() && delayed.begin()->first == index) {
+        add_op(delayed.extract(delayed.begin()).mapped());
+      }
       for (; spilled != retention.spilled.end() && spilled->after == index; ++spilled) {
         spill(spilled->slot);
       }
@@ -67,6 +82,27 @@ class Sequencer {
     bool on_disk = false;
     bool was_written = false;
   };
+
+  /// For each slot, the last stage that reads it. Only deliveries ask.
+  std::vector<int32_t> find_last_reads(const Retention& retention) {
+    if (program_.overwritten.empty()) {
+      return {};
+    }
+    std::vector<int32_t> last_reads(program_.slots.size(), kNone);
+    for (int32_t index = 0; const Stage stage : retention.stages) {
+      const std::vector<Step> steps = stage.sweep != kNone
+                                          ? writer_.write(stage.sweep).steps
+                                          : std::vector<Step>{{Action::Run, stage.op}};
+      for (const Step step : steps) {
+        for (const SlotId input :
+             step.runs_op() ? program_.inputs[step.id] : std::span<const SlotId>()) {
+          last_reads[input] = index;
+        }
+      }
+      ++index;
+    }
+    return last_reads;
+  }
 
   int32_t add_step(Action action, int32_t id) {
     plan_.script.steps.push_back({action, id});
@@ -264,7 +300,7 @@ class Measurer {
     const int64_t own = sweep.own.count;
     const int64_t cuts = own > 0 ? (own - 1) / sweep.micro_batch * sweep.rows / own : 0;
     add_cost(demand.work + demand.traffic + static_cast<double>(cuts + 1) * demand.overhead,
-             demand.work);
+             demand.work + static_cast<double>(cuts + 1) * demand.local_work);
   }
 
   int64_t choose_micro_batch(const Sweep& sweep, const Demand& demand, int64_t taken) const {
@@ -314,7 +350,8 @@ class Measurer {
     plan_.least_bytes = std::max(plan_.least_bytes, taken + body->least_bytes);
     // A body is never cheaper than the row that it stands for.
     const double repeated = std::max(0.0, inner.cost - inner.plain_work);
-    const double work = inner.plain_work > 0 ? demand.work * inner.work / inner.plain_work : 0;
+    const double once = demand.work + rows * demand.local_work;
+    const double work = inner.plain_work > 0 ? once * inner.work / inner.plain_work : 0;
     add_cost(demand.work + demand.traffic + rows * (demand.overhead + repeated), work);
     return true;
   }

@@ -9,6 +9,8 @@ namespace {
 
 using Action = Step::Action;
 
+// NOLINTBEGIN(misc-no-recursion): as deep as views have views, and local values have local operands
+
 class RowBuilder {
  public:
   RowBuilder(const Program& program, passes::Pieces& pieces) : program_(program), pieces_(pieces) {}
@@ -54,7 +56,7 @@ class RowBuilder {
   }
 
   /// Views are in no script, so each is added when it is first read.
-  ValueId piece_of(SlotId id) {  // NOLINT(misc-no-recursion): as deep as views have views
+  ValueId piece_of(SlotId id) {
     if (!values_.contains(id)) {
       const Op& view = program_.producer(id);
       const ValueId base = piece_of(program_.operands[program_.slots[id].op][0]);
@@ -75,11 +77,30 @@ class RowBuilder {
     if (program_.slots[id].split) {
       return piece_of(id);
     }
+    if (program_.is_local(id)) {
+      return local_value(id);
+    }
     const auto [entry, is_new] = wholes_.try_emplace({id, layout.dim, layout.rows, layout.inner});
     return is_new ? entry->second = add_input({id, layout}) : entry->second;
   }
 
+  /// Each reader gets nodes of its own. See Note [Local values].
+  ValueId local_value(SlotId id) {
+    if (!locals_.contains(id)) {
+      const OpId maker = program_.slots[id].op;
+      std::vector<ValueId> operands;
+      while (operands.size() < program_.operands[maker].size()) {
+        operands.push_back(operand_of(maker, operands.size()));
+      }
+      locals_[id] = row_.graph.value_count();
+      const Op& op = program_.ops[maker];
+      row_.graph.add(pieces_.of_call(*op.signature, {}), operands, op.sources);
+    }
+    return locals_.at(id);
+  }
+
   void add_call(Step step) {
+    locals_.clear();
     const Op& op = program_.ops[step.id];
     const Signature& piece = pieces_.of_call(*op.signature, op.cut);
     std::vector<ValueId> operands;
@@ -101,8 +122,11 @@ class RowBuilder {
   passes::Pieces& pieces_;
   RowGraph row_;
   std::unordered_map<SlotId, ValueId> values_;
+  std::unordered_map<SlotId, ValueId> locals_;
   std::map<std::tuple<SlotId, int32_t, int32_t, int64_t>, ValueId> wholes_;
 };
+
+// NOLINTEND(misc-no-recursion)
 
 }  // namespace
 

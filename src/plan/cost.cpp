@@ -16,7 +16,8 @@ double spill_traffic(const Signature::Result& type) {
 
 OpCost cost_of(const Program& program, OpId id) {
   const Op& op = program.ops[id];
-  if (op.kind != Op::Kind::Compute && op.kind != Op::Kind::Gather && op.kind != Op::Kind::Term) {
+  if (op.kind != Op::Kind::Compute && op.kind != Op::Kind::Local && op.kind != Op::Kind::Gather &&
+      op.kind != Op::Kind::Term) {
     return {};
   }
   OpCost cost{op.signature != nullptr ? work_of(*op.signature) : 0,
@@ -71,6 +72,13 @@ std::vector<OpCost> op_costs(const Program& program) {
   std::vector<OpCost> costs(program.ops.size());
   for (OpId id = 0; id < std::ssize(costs); ++id) {
     costs[id] = cost_of(program, id);
+    if (!program.ops[id].cut) {
+      continue;
+    }
+    for (const Program::LocalStep& step : program.local_steps(id)) {
+      costs[id].overhead += costs[step.op].work + costs[step.op].overhead;
+      costs[id].local_work += costs[step.op].work;
+    }
   }
   return costs;
 }

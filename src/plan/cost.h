@@ -16,6 +16,8 @@ struct OpCost {
   double work = 0;
   /// What each micro-batch adds: the call, and a pass over the tensors that are not split.
   double overhead = 0;
+  /// The part of that which is the work of Local ops.
+  double local_work = 0;
 };
 
 /// The cost of running a signature on the full batch, not counting its operands' traffic.

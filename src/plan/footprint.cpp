@@ -44,12 +44,12 @@ int64_t copied_bytes(const Program& program, SlotId id, Layout layout) {
   return is_copied && type.device == program.device ? type.geometry.bytes() : 0;
 }
 
-/// What an op takes on top of its inputs, when it covers `share` of its cut.
-Footprint working_set(const Program& program, OpId id, Footprint share,
-                      std::span<const SlotId> reusable) {
+/// What an op takes on top of its operands, when it covers `share` of its cut.
+Footprint own_working_set(const Program& program, OpId id, Footprint share,
+                          std::span<const SlotId> reusable) {
   const Op& op = program.ops[id];
   Footprint total;
-  if (op.kind != Op::Kind::Compute) {
+  if (op.kind != Op::Kind::Compute && op.kind != Op::Kind::Local) {
     return total;
   }
   const Signature& signature = *op.signature;
@@ -83,6 +83,23 @@ Footprint working_set(const Program& program, OpId id, Footprint share,
                        kAll);  // Its wide copy.
     }
   }
+  return total;
+}
+
+/// The same with its local operands, and what it takes to make them.
+Footprint working_set(const Program& program, OpId id, Footprint share,
+                      std::span<const SlotId> reusable) {
+  double live = 0;
+  double most = 0;
+  for (const auto& [op, dying] : program.local_steps(id)) {
+    most = std::max(most, live + own_working_set(program, op, kAll, dying).fixed);
+    live += static_cast<double>(program.slots[program.ops[op].first_result].bytes);
+    for (const SlotId slot : dying) {
+      live -= static_cast<double>(program.slots[slot].bytes);
+    }
+  }
+  Footprint total = own_working_set(program, id, share, reusable);
+  total.fixed = std::max(most, total.fixed + live);
   return total;
 }
 
@@ -176,6 +193,7 @@ Demand Surveyor::survey(const Script& script) {
       const OpCost cost = problem_.costs[step.id];
       (program_.ops[step.id].kind == Op::Kind::Compute ? demand.work : demand.traffic) += cost.work;
       demand.overhead += cost.overhead + cost.work * shares[index].fixed;
+      demand.local_work += cost.local_work;
     } else {
       const bool on_disk = step.action == Action::Spill || step.action == Action::Fetch;
       const double cost =

@@ -32,6 +32,8 @@ struct Demand {
   double work = 0;
   double traffic = 0;
   double overhead = 0;
+  /// The part of that which is the work of Local ops.
+  double local_work = 0;
 };
 
 class Surveyor {

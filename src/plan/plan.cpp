@@ -29,7 +29,8 @@ std::string details_of(const Program& program, Step step, const Lines& lines) {
 
 std::string describe(const Program& program, Step step, const Lines& lines) {
   static constexpr std::array kActions{"run", "reduce", "sweep", "keep", "load", "spill", "fetch"};
-  static constexpr std::array kKinds{"leaf", "compute", "view", "gather", "term", "total"};
+  static constexpr std::array kKinds{"leaf",   "compute", "view",  "local",
+                                     "gather", "term",    "total", "output"};
   const Op& op = step.runs_op() ? program.ops[step.id] : program.producer(step.id);
   return std::string(kActions.at(static_cast<size_t>(step.action))) + " " +
          (op.signature != nullptr ? op.signature->name : kKinds.at(static_cast<size_t>(op.kind))) +

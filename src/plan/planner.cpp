@@ -34,6 +34,11 @@ Key key_of(const Graph& graph, const Limits& limits) {
   for (const auto& [rows, size] : limits.fixed.value_or(MicroBatches())) {
     add({rows, size});
   }
+  add({std::ssize(limits.deliveries)});
+  for (const auto& [root, overwritten] : limits.deliveries) {
+    add({root, std::ssize(overwritten)});
+    std::ranges::copy(overwritten, std::back_inserter(key));
+  }
   for (const auto& [value, mark] : graph.marks()) {
     add({value, mark[0].dim, mark[0].rows, mark[0].inner, mark[1].dim, mark[1].rows,
          mark[1].inner});

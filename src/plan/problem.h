@@ -52,6 +52,7 @@ struct Limits {
   int64_t split_rows = 0;
   /// If not, each op runs whole and once, or there is no plan.
   bool may_cut = true;
+  std::vector<Delivery> deliveries;
 
   bool is_longer_than_batch(int64_t rows) const { return 0 < split_rows && split_rows < rows; }
   /// What `micro_batch` allows of an axis that comes from the batch. A longer one is cut into no
@@ -60,7 +61,8 @@ struct Limits {
 };
 
 struct Problem {
-  Problem(Program of, const Sharing* sharing);
+  /// `parts` is that of `divide_sweeps`.
+  Problem(Program of, const Sharing* sharing, int parts = 1);
 
   /// The memory of a split slot's rows in this process, or of a whole slot.
   int64_t own_bytes(SlotId id) const;

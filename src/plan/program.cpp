@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
+#include "passes/locals.h"
 #include "plan/device.h"
 #include "plan/trial.h"
 
@@ -14,13 +16,14 @@ namespace {
 
 class Builder {
  public:
-  Builder(const passes::Cuts& cuts, int device, bool shares_totals)
+  Builder(const passes::Cuts& cuts, const ProgramOptions& options)
       : cuts_(cuts),
         graph_(cuts.graph()),
-        shares_totals_(shares_totals),
+        options_(options),
+        is_local_(options.has_locals ? find_locals(cuts) : std::vector<bool>(graph_.node_count())),
         notes_(graph_.value_count()) {
-    program_.device = device;
-    program_.overlaps = is_accelerator(device) || trial().seed % 4 == 2;
+    program_.device = options.device;
+    program_.overlaps = is_accelerator(options.device) || trial().seed % 4 == 2;
     program_.ops.reserve(graph_.node_count());
     program_.slots.reserve(graph_.value_count());
   }
@@ -33,10 +36,7 @@ class Builder {
         kind == Node::Kind::Leaf ? add_leaf(id) : add_call(id);
       }
     }
-    for (const ValueId root : graph_.roots) {
-      program_.roots.push_back(notes_[root].whole);
-      program_.slots[program_.slots[notes_[root].whole].buffer].is_root = true;
-    }
+    add_roots();
     program_.readers = Lists(program_.inputs, static_cast<int32_t>(program_.slots.size()));
     find_axes();
     return std::move(program_);
@@ -88,12 +88,31 @@ class Builder {
       } else if (node.signature->linear) {
         for (const ValueId operand : graph_.operands(id)) {
           Note& note = notes_[operand];
-          note.partial |= shares_totals_ && note.uses == 1 && is_whole_addition(operand) &&
+          note.partial |= options_.shares_totals && note.uses == 1 && is_whole_addition(operand) &&
                           is_whole_addition(node.first_result);
           note.absorbed = note.partial && note.uses == 1 && is_sum(operand);
           notes_[node.first_result].partial |= note.absorbed;
         }
       }
+    }
+  }
+
+  void add_roots() {
+    auto delivery = options_.deliveries.begin();
+    for (int32_t index = 0; index < std::ssize(graph_.roots); ++index) {
+      const SlotId slot = notes_[graph_.roots[index]].whole;
+      if (delivery == options_.deliveries.end() || delivery->root != index) {
+        program_.roots.push_back(slot);
+        program_.slots[program_.slots[slot].buffer].is_root = true;
+        continue;
+      }
+      std::vector<SlotId>& leaves = program_.overwritten[static_cast<OpId>(program_.ops.size())];
+      for (const NodeId source : delivery++->overwritten) {
+        if (const auto found = leaves_.find(source); found != leaves_.end()) {
+          leaves.push_back(found->second);
+        }
+      }
+      add_op({.sources = {index, kNone}, .kind = Op::Kind::Output}, {{slot}});
     }
   }
 
@@ -112,15 +131,22 @@ class Builder {
     program_.inputs.open();
     last_reader_.resize(program_.slots.size(), kNone);
     reads_data_ = false;
-    for (const SlotId operand : operands) {
-      program_.operands.append(operand);
-      if (operand == kNone) {
-        continue;
+    const bool is_scheduled = op.kind != Op::Kind::View && op.kind != Op::Kind::Local;
+    std::ranges::for_each(operands, [&](SlotId operand) { program_.operands.append(operand); });
+    const auto depend_on = [&](SlotId operand) {
+      if (operand == kNone || program_.is_local(operand)) {
+        return;
       }
       const SlotId buffer = program_.slots[operand].buffer;
       reads_data_ |= program_.slots[buffer].is_data;
-      if (op.kind != Op::Kind::View && std::exchange(last_reader_[buffer], id) != id) {
+      if (is_scheduled && std::exchange(last_reader_[buffer], id) != id) {
         program_.inputs.append(buffer);
+      }
+    };
+    std::ranges::for_each(operands, depend_on);
+    if (is_scheduled && options_.has_locals) {
+      for (const Program::LocalStep& step : program_.local_steps(id)) {
+        std::ranges::for_each(program_.operands[step.op], depend_on);
       }
     }
   }
@@ -147,6 +173,9 @@ class Builder {
     const ValueId value = graph_.node(id).first_result;
     add_op({.sources = graph_.node(id).sources, .kind = Op::Kind::Leaf}, {});
     notes_[value].slot = notes_[value].whole = add_slot(value);
+    if (!options_.deliveries.empty()) {
+      leaves_[graph_.node(id).sources[0]] = notes_[value].slot;
+    }
     Slot& slot = program_.slots.back();
     slot.is_spilled = graph_.value(value).is_spilled;
     slot.is_data = graph_.value(value).is_data;
@@ -167,9 +196,11 @@ class Builder {
     Op op{.signature = &signature, .cut = cuts_.cut(id), .sources = node.sources};
     if (signature.kind != Signature::Kind::Compute) {
       op.kind = node.is_view() ? Op::Kind::View : Op::Kind::Output;
+    } else if (is_local_[id]) {
+      op.kind = Op::Kind::Local;
     }
     keep_alive(signature);
-    for (size_t i = 0; op.cut && i < operands_.size(); ++i) {
+    for (size_t i = 0; (op.cut || is_local_[id]) && i < operands_.size(); ++i) {
       if (const ValueId value = graph_.operands(id)[i]; operands_[i] == kNone) {
         keep_alive(graph_.producer(value));
         program_.stubs[{program_.ops.size(), i}] = {&graph_.producer(value),
@@ -277,7 +308,9 @@ class Builder {
 
   const passes::Cuts& cuts_;
   const Graph& graph_;
-  bool shares_totals_;
+  ProgramOptions options_;
+  std::vector<bool> is_local_;
+  std::unordered_map<NodeId, SlotId> leaves_;
   std::vector<Note> notes_;
   /// The terms of each partial value, until its total is made.
   std::unordered_map<ValueId, std::vector<SlotId>> terms_;
@@ -301,6 +334,27 @@ Lists::Lists(const Lists& lists, int32_t count) : starts_(count + 1), items_(lis
   }
 }
 
+std::vector<Program::LocalStep> Program::local_steps(OpId reader) const {
+  std::vector<LocalStep> steps;
+  std::set<OpId> open;
+  const auto needs = [&](OpId id, std::vector<SlotId>& last_reads) {
+    for (const SlotId operand : operands[id]) {
+      if (is_local(operand) && open.insert(slots[slots[operand].buffer].op).second) {
+        last_reads.push_back(slots[operand].buffer);
+      }
+    }
+  };
+  std::vector<SlotId> taken;
+  needs(reader, taken);
+  while (!open.empty()) {  // From the latest, so that each slot is first seen by its last reader.
+    LocalStep& step =
+        steps.emplace_back(LocalStep{open.extract(std::prev(open.end())).value(), {}});
+    needs(step.op, step.dying);
+  }
+  std::ranges::reverse(steps);
+  return steps;
+}
+
 int64_t Slot::accumulator_bytes() const {
   const int64_t itemsize = type().sum_itemsize;
   return itemsize > 0 && bytes > 0
@@ -308,8 +362,8 @@ int64_t Slot::accumulator_bytes() const {
              : bytes;
 }
 
-Program make_program(const passes::CutGraph& graph, int device, bool shares_totals) {
-  Program program = Builder(graph.cuts, device, shares_totals).build();
+Program make_program(const passes::CutGraph& graph, const ProgramOptions& options) {
+  Program program = Builder(graph.cuts, options).build();
   program.must_cut_alike = graph.must_cut_alike;
   return program;
 }

@@ -54,10 +54,11 @@ struct Op {
     Leaf,
     Compute,
     View,    ///< Never scheduled: it is made wherever it is used.
+    Local,   ///< The same, but it computes. See Note [Local values].
     Gather,  ///< Joins the micro-batches of its operand into a whole.
     Term,    ///< Adds its whole operand into a total. See Note [Totals].
     Total,
-    Output,  ///< See Signature::Kind::Output.
+    Output,  ///< See Signature::Kind::Output, and outside a body Note [Deliveries].
   };
 
   /// Null for a Leaf, a Gather, a Term and a Total.
@@ -114,18 +115,33 @@ struct Stub {
   int32_t result = 0;
 };
 
+// Note [Deliveries]
+// With `atomic=False`, a root that is the new content of existing memory need not wait for the end.
+// An Output op writes it there, and its slot is free. That destroys the leaves that show the same
+// memory, so the op comes after the last step that reads one, recomputation included.
+struct Delivery {
+  /// Among the graph's roots.
+  int32_t root = 0;
+  /// By their sources.
+  std::vector<NodeId> overwritten;
+};
+
 struct Program {
   std::vector<Op> ops;  ///< In an order that respects dependencies.
   std::vector<Slot> slots;
+  /// Those of the graph that are not delivered.
   std::vector<SlotId> roots;
   std::vector<Axis> axes;
   /// For each op: one slot for each operand of the signature, or kNone where only the shape is
   /// read.
   Lists operands;
-  /// For each op but views: the distinct buffers behind its operands, on which it depends.
+  /// For each op but views and Local ones: the distinct buffers behind its operands, and behind its
+  /// local operands, on which it depends.
   Lists inputs;
   /// For each slot: the ops that have it among their inputs.
   Lists readers;
+  /// For the Output op of each delivery, the leaves that it overwrites.
+  std::map<OpId, std::vector<SlotId>> overwritten;
   /// By an op and the index of the operand.
   std::map<std::pair<OpId, size_t>, Stub> stubs;
   int device = 0;               ///< The device whose memory is budgeted.
@@ -140,9 +156,29 @@ struct Program {
     return std::views::iota(ops[id].first_result, ops[id].first_result + ops[id].result_count);
   }
   const Op& producer(SlotId id) const { return ops[slots[id].op]; }
+  bool is_local(SlotId id) const {
+    return id != kNone && producer(slots[id].buffer).kind == Op::Kind::Local;
+  }
+
+  /// A Local op that a reader runs first, and the local slots that are of no more use after it.
+  struct LocalStep {
+    OpId op = kNone;
+    std::vector<SlotId> dying;
+  };
+  /// In order. What the reader itself takes dies in none of them.
+  std::vector<LocalStep> local_steps(OpId reader) const;
 };
 
-/// Without `shares_totals`, whole values are added up in the order in which the step adds them.
-Program make_program(const passes::CutGraph& graph, int device, bool shares_totals = true);
+struct ProgramOptions {
+  int device = 0;
+  /// If not, whole values are added up in the order in which the step adds them.
+  bool shares_totals = true;
+  /// See Note [Local values].
+  bool has_locals = false;
+  /// In the order of their roots.
+  std::span<const Delivery> deliveries;
+};
+
+Program make_program(const passes::CutGraph& graph, const ProgramOptions& options);
 
 }  // namespace wholebatch::plan

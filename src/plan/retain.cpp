@@ -431,8 +431,8 @@ Retainer::Retainer(const Problem& problem, Moves moves, const Limits& limits)
     const int64_t rows =
         op.cut && program_.axes[op.axis].is_batch ? problem.own(op.cut.rows).count : 1;
     const int64_t calls = std::max<int64_t>(rows - 1, 0) / limits.most_at_once(op.cut.rows) + 1;
-    run_costs_.push_back(problem.costs[id].work +
-                         static_cast<double>(calls) * problem.costs[id].overhead);
+    const OpCost cost = op.kind == Op::Kind::Local ? OpCost{} : problem.costs[id];
+    run_costs_.push_back(cost.work + static_cast<double>(calls) * cost.overhead);
   }
   least_cost_ = std::reduce(run_costs_.begin(), run_costs_.end());
   find_reads();
@@ -495,6 +495,9 @@ Retainer::Freedom Retainer::freedom_of(SlotId id) const {
   const Op& op = program_.ops[slot.op];
   if (slot.split) {
     return slot.buffer == id ? Freedom::Recompute : Freedom::None;
+  }
+  if (op.kind == Op::Kind::Local) {
+    return Freedom::None;
   }
   const bool is_partial = op.cut && op.kind != Op::Kind::Gather;
   if (slot.is_spilled) {

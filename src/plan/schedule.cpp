@@ -2,6 +2,8 @@
 
 #include "plan/schedule.h"
 
+#include "plan/deliveries.h"
+
 namespace wholebatch::plan {
 namespace {
 
@@ -12,13 +14,15 @@ class Scheduler {
         done_(program.ops.size()),
         exists_(program.slots.size()),
         accumulating_(program.slots.size()),
-        unread_(program.slots.size()) {
+        unread_(program.slots.size()),
+        deliveries_(program) {
     for (SlotId id = 0; id < std::ssize(program.slots); ++id) {
       unread_[id] = static_cast<int32_t>(program.readers[id].size());
       exists_[id] = program.ops[program.slots[id].op].kind == Op::Kind::Leaf;
     }
     for (OpId id = 0; id < std::ssize(program.ops); ++id) {
-      done_[id] = program.ops[id].kind == Op::Kind::Leaf || program.ops[id].kind == Op::Kind::View;
+      const Op::Kind kind = program.ops[id].kind;
+      done_[id] = kind == Op::Kind::Leaf || kind == Op::Kind::View || kind == Op::Kind::Local;
     }
   }
 
@@ -80,6 +84,9 @@ class Scheduler {
         }
       }
     }
+    if (with_whole_results || !program_.ops[id].is_barrier) {
+      deliveries_.note_done(id);
+    }
     for (const SlotId slot : program_.results(id)) {
       if (const Slot& result = program_.slots[slot]; result.split || with_whole_results) {
         exists_[slot] = true;
@@ -101,13 +108,25 @@ class Scheduler {
     }
   }
 
+  /// And the deliveries that become possible.
   void run_freeing_ops() {
-    while (!candidates_.empty()) {
+    const auto run_now = [&](OpId id) {
+      schedule_.stages.push_back({.op = id});
+      finish(id, true);
+    };
+    while (true) {
+      for (const OpId id : deliveries_.take_ready()) {
+        if (!done_[id]) {
+          run_now(id);
+        }
+      }
+      if (candidates_.empty()) {
+        return;
+      }
       const OpId id = candidates_.back();
       candidates_.pop_back();
       if (!done_[id] && !program_.ops[id].cut && frees_memory(id)) {
-        schedule_.stages.push_back({.op = id});
-        finish(id, true);
+        run_now(id);
       }
     }
   }
@@ -139,14 +158,15 @@ class Scheduler {
   std::vector<bool> accumulating_;
   /// For each slot, how many of its readers have not run yet.
   std::vector<int32_t> unread_;
+  Deliveries deliveries_;
   std::vector<OpId> candidates_;
   Schedule schedule_;
 };
 
 }  // namespace
 
-Schedule make_schedule(const Program& program, const std::vector<OpCost>& costs) {
-  return Scheduler(program).run(group_barriers(program, costs));
+Schedule make_schedule(const Program& program, const std::vector<OpCost>& costs, int parts) {
+  return Scheduler(program).run(divide_sweeps(program, group_barriers(program, costs), parts));
 }
 
 }  // namespace wholebatch::plan

@@ -30,7 +30,10 @@ struct Schedule {
 /// The groups come in an order in which they can run.
 std::vector<Group> group_barriers(const Program& program, const std::vector<OpCost>& costs);
 
-Schedule make_schedule(const Program& program, const std::vector<OpCost>& costs);
+/// Divides the sweeps that open more than one `parts`th of all accumulators. See stages.cpp.
+std::vector<Group> divide_sweeps(const Program& program, std::vector<Group> sweeps, int parts);
+
+Schedule make_schedule(const Program& program, const std::vector<OpCost>& costs, int parts = 1);
 
 /// Finds the split ops that a sweep has to run. Reusable, so that a search allocates little.
 class ConeFinder {

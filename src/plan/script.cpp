@@ -78,7 +78,8 @@ bool can_start_early(const Program& program, Step step) {
   }
   const Signature* signature = program.ops[step.id].signature;
   return signature != nullptr && signature->uploads &&
-         !program.slots[program.operands[step.id].back()].split;
+         !program.slots[program.operands[step.id].back()].split &&
+         !program.is_local(program.operands[step.id].back());
 }
 
 }  // namespace wholebatch::plan

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "passes/axes.h"
+#include "passes/locals.h"
 #include "plan/body.h"
 #include "plan/census.h"
 #include "plan/trial.h"
@@ -17,6 +18,9 @@ constexpr int kMostDepth = 3;
 /// Each sweep's body is planned anew, so a retention whose sweeps are together this many times as
 /// long as the program is not nested.
 constexpr int64_t kMostNestedLength = 8;
+/// Lean forms are tried where they could save this much, with the accumulators in so many parts.
+constexpr int64_t kLeastLeanBytes = 1 << 17;
+constexpr std::array kParts{6, 48};
 /// Bodies get a fine ladder if there are no more than this many.
 constexpr size_t kFewSweeps = 4;
 /// Bodies are planned for sizes that lie this far apart, so that rungs can share them.
@@ -52,8 +56,9 @@ struct Search::Row {
 };
 
 struct Search::Candidate {
-  Candidate(Program program, const Limits& limits, Moves moves, bool is_fine)
-      : problem(std::move(program), limits.sharing), ladder(problem, moves, limits, is_fine) {}
+  Candidate(Program program, const Limits& limits, Moves moves, bool is_fine, int parts)
+      : problem(std::move(program), limits.sharing, parts),
+        ladder(problem, moves, limits, is_fine) {}
 
   Problem problem;
   Ladder ladder;
@@ -81,9 +86,9 @@ Search::~Search() = default;
 
 const Plan& Search::unsplit() {
   if (!unsplit_ || !unsplit_->program) {
-    const Problem problem(make_program(run_passes(graph_, {}, dialect_), limits_.device,
-                                       /*shares_totals=*/false),
-                          nullptr);
+    const ProgramOptions options{
+        .device = limits_.device, .shares_totals = false, .deliveries = limits_.deliveries};
+    const Problem problem(make_program(run_passes(graph_, {}, dialect_), options), nullptr);
     unsplit_ = assemble(problem, {.stages = problem.schedule->stages}, {.bytes = INT64_MAX}, {});
     unsplit_.value().census = take_census(problem, unsplit_.value());
     unsplit_.value().batch_rows = batch_rows_;
@@ -92,28 +97,70 @@ const Plan& Search::unsplit() {
   return unsplit_.value();
 }
 
-/// Null if the strategy cannot be used, or adds nothing.
-std::unique_ptr<Search::Candidate> Search::make_candidate(const passes::Strategy& strategy,
-                                                          Moves moves, bool nests) {
-  const passes::CutGraph cut = run_passes(graph_, strategy, dialect_);
+std::optional<passes::CutGraph> Search::cut_by(const passes::Strategy& strategy) const {
+  passes::CutGraph cut = run_passes(graph_, strategy, dialect_);
   const bool repeats_batch = strategy.is_batch && strategy.cuts_the_rest && !cut.has_further_axes;
   // Processes may choose different candidates, and must have the same sweeps all the same.
   const bool changes_sweeps = limits_.sharing != nullptr && cut.has_pins;
   if (repeats_batch || changes_sweeps || (strategy.cuts_the_rest && !cut.cuts.respects_opaque())) {
-    return nullptr;
+    return std::nullopt;
   }
-  auto candidate = std::make_unique<Candidate>(
-      make_program(cut, limits_.device, /*shares_totals=*/!limits_.fixed), limits_, moves,
-      is_fine_);
+  return cut;
+}
+
+std::unique_ptr<Search::Candidate> Search::make_candidate(const passes::CutGraph& cut, Moves moves,
+                                                          bool nests, bool has_locals,
+                                                          int parts) const {
+  const ProgramOptions options{limits_.device, /*shares_totals=*/!limits_.fixed, has_locals,
+                               limits_.deliveries};
+  auto candidate =
+      std::make_unique<Candidate>(make_program(cut, options), limits_, moves, is_fine_, parts);
   candidate->nests = nests && depth_ + 1 < kMostDepth;
   return candidate;
+}
+
+/// Call after the plain form has been added.
+void Search::add_lean_forms(const passes::CutGraph& cut, Moves moves, bool nests) {
+  auto& candidates = second_tier_.value();
+  const Problem& plain = candidates.back()->problem;
+  int64_t local_bytes = 0;
+  for (NodeId id = 0; const bool is_local : passes::find_locals(cut.cuts)) {
+    local_bytes += is_local ? cut.graph->bytes(cut.graph->node(id).first_result) : 0;
+    ++id;
+  }
+  int64_t passing_bytes = 0;
+  for (const Op& op : plain.program->ops) {
+    if (op.kind == Op::Kind::Total) {
+      const Slot& total = plain.program->slots[op.first_result];
+      passing_bytes += total.accumulator_bytes() - (limits_.deliveries.empty() ? total.bytes : 0);
+    }
+  }
+  const bool has_locals = local_bytes >= kLeastLeanBytes;
+  size_t sweeps = plain.schedule->sweeps.size();
+  if (has_locals) {
+    candidates.push_back(make_candidate(cut, moves, nests, has_locals));
+  }
+  // Processes must all have the same sweeps, and a body's totals are finished outside it.
+  if (passing_bytes < kLeastLeanBytes || limits_.sharing != nullptr || depth_ > 0) {
+    return;
+  }
+  for (const int parts : kParts) {
+    auto candidate = make_candidate(cut, moves, nests, has_locals, parts);
+    if (const size_t count = candidate->problem.schedule->sweeps.size(); count > sweeps) {
+      sweeps = count;
+      candidates.push_back(std::move(candidate));
+    }
+  }
 }
 
 Search::Candidate& Search::batch() {
   if (!batch_) {
     const bool slides = trial().batch_slides && limits_.sharing == nullptr;
     batch_ = make_candidate(
-        {.marks = graph_.marks(), .is_batch = true, .slides = slides, .cuts_alike = !slides},
+        run_passes(
+            graph_,
+            {.marks = graph_.marks(), .is_batch = true, .slides = slides, .cuts_alike = !slides},
+            dialect_),
         {.spills = limits_.may_spill}, /*nests=*/false);
   }
   return *batch_;
@@ -126,8 +173,9 @@ std::vector<std::unique_ptr<Search::Candidate>>& Search::second_tier() {
   auto& candidates = second_tier_.emplace();
   const auto add = [&](const passes::Strategy& strategy) {
     const Moves moves{.spills = limits_.may_spill, .remakes = true};
-    if (auto candidate = make_candidate(strategy, moves, /*nests=*/!limits_.fixed)) {
-      candidates.push_back(std::move(candidate));
+    if (const auto cut = cut_by(strategy)) {
+      candidates.push_back(make_candidate(*cut, moves, /*nests=*/!limits_.fixed));
+      add_lean_forms(*cut, moves, /*nests=*/!limits_.fixed);
     }
   };
   if (may_run_whole_) {
@@ -310,7 +358,12 @@ std::optional<Plan> Search::at_random(int64_t bytes, std::mt19937_64& random) {
       break;
     }
   }
-  const auto candidate = make_candidate(strategy, {limits_.may_spill, /*remakes=*/true}, true);
+  const auto cut = cut_by(strategy);
+  const bool has_locals = below(2) == 0;
+  const int parts = depth_ == 0 && limits_.sharing == nullptr && below(2) == 0 ? kParts.back() : 1;
+  const Moves moves{limits_.may_spill, /*remakes=*/true};
+  const auto candidate =
+      cut ? make_candidate(*cut, moves, /*nests=*/true, has_locals, parts) : nullptr;
   const auto choice =
       candidate ? candidate->ladder.choose(below(candidate->ladder.rungs().size()), Goal().cost)
                 : std::nullopt;

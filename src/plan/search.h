@@ -6,7 +6,9 @@
 // A candidate is a way to cut the graph, with the moves that it may use. They come in two tiers.
 //
 //   1. Nothing is cut, or else the user's batch is.
-//   2. Whole values are made again, sweeps nest, and axes that nobody has marked are cut.
+//   2. Whole values are made again, sweeps nest, and axes that nobody has marked are cut. Where
+//      copies of weights or accumulators are large, each of these also comes in lean forms, with
+//      local values and with sweeps that end between layers.
 //
 // The second tier is dearer to search, and its costs are less certain. So its plans carry a price,
 // and it is not searched at all where the first tier does better than that price alone. The
@@ -49,8 +51,12 @@ class Search {
   bool cuts_batch() const {
     return depth_ == 0 && (!limits_.fixed || limits_.fixed->empty() || !may_run_whole_);
   }
-  std::unique_ptr<Candidate> make_candidate(const passes::Strategy& strategy, Moves moves,
-                                            bool nests);
+  /// Nothing if the strategy cannot be used, or adds nothing.
+  std::optional<passes::CutGraph> cut_by(const passes::Strategy& strategy) const;
+  /// `parts` is that of `divide_sweeps`.
+  std::unique_ptr<Candidate> make_candidate(const passes::CutGraph& cut, Moves moves, bool nests,
+                                            bool has_locals = false, int parts = 1) const;
+  void add_lean_forms(const passes::CutGraph& cut, Moves moves, bool nests);
   Candidate& batch();
   std::vector<std::unique_ptr<Candidate>>& second_tier();
   double second_tier_cost();

@@ -1,5 +1,6 @@
 #include "record/inputs.h"
 
+#include <bit>
 #include <ranges>
 
 #include "aten/checksum.h"
@@ -69,6 +70,16 @@ void Inputs::verify(const Input& input, std::vector<Source::Checksum>& checked) 
         "another thread. Give each batch its own memory, as in torch.from_numpy(buffer).clone(), "
         "before wholebatch.split.");
   }
+}
+
+ir::Span Inputs::addresses(ir::ValueId id) const {
+  const auto found = inputs_.find(id);
+  if (found == inputs_.end()) {
+    return {};
+  }
+  const Input& input = found->second;
+  const auto begin = std::bit_cast<intptr_t>(borrow_data(input.source->storage).data());
+  return {begin + input.span.begin, begin + input.span.end};
 }
 
 at::Tensor Inputs::fetch(ir::ValueId id, const TensorType& type, Checked& checked) const {

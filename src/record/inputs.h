@@ -49,6 +49,9 @@ class Inputs {
                              c10::function_ref<bool(ir::ValueId)> fits) const;
   bool contains(ir::ValueId id) const { return inputs_.contains(id); }
 
+  /// Where the value's data lies. Empty if it is not an input.
+  ir::Span addresses(ir::ValueId id) const;
+
   /// The value's data. Throws if that has changed since it was recorded. `checked` lists what this
   /// evaluation has already summed.
   using Checked = std::unordered_map<const Source*, std::vector<Source::Checksum>>;

@@ -14,6 +14,8 @@ using Role = OperatorInfo::Role;
 
 /// A result of this size waits even with no traced operand, so that it can be made in pieces.
 constexpr int64_t kLargeBytes = int64_t{1} << 18;
+/// So does a smaller copy of a weight, so that it need not live as long as the step.
+constexpr int64_t kWeightBytes = int64_t{1} << 14;
 /// Even an overdrawn block makes a smaller result at once, since steps often read those.
 constexpr int64_t kSmallBytes = 4096;
 
@@ -110,7 +112,7 @@ int64_t made_bytes(const Kernel& kernel) {
 }
 
 /// Whether a call with no traced operand should wait all the same.
-bool should_wait(const Kernel& kernel, const Stack& stack) {
+bool is_worth_waiting(const Kernel& kernel, const Stack& stack) {
   // Each task of a meta-batch starts from a clone of the parameters, and should not hold it early.
   if (kernel.implementation.method == Implementation::Method::Copy && kernel.call.written.empty() &&
       kernel.call.grad_mode && stack[0].toTensor().requires_grad() &&
@@ -131,6 +133,27 @@ bool should_wait(const Kernel& kernel, const Stack& stack) {
   }
   return made_bytes(kernel) >= kLargeBytes && !kernel.elements[0].device.is_meta() &&
          !kernel.rule.factors.empty() && kernel.results[0].geometry.numel() > 4 * borrowed;
+}
+
+/// Whether the call casts a parameter, as autocast does, or unpacks a quantised weight.
+bool copies_weight(const Kernel& kernel, const Stack& stack, bool has_custom_rule) {
+  if (!kernel.call.written.empty() || kernel.operands.empty() ||
+      made_bytes(kernel) < kWeightBytes || kernel.elements[0].device.is_meta()) {
+    return false;
+  }
+  const at::Tensor first = tensor_at(stack, kernel.call.operand_positions[0]);
+  // The scales of a quantised weight are repeated for each element of their block.
+  constexpr int64_t kLeastRepeats = 16;
+  if (kernel.name == "aten::clone" && first.storage().resizable() &&
+      made_bytes(kernel) >= kLeastRepeats * geometry_of(first).span().size()) {
+    return true;
+  }
+  if (first.scalar_type() == at::kByte || first.scalar_type() == at::kChar) {
+    return has_custom_rule || (!kernel.rule.factors.empty() && first.storage().resizable() &&
+                               first.dim() <= 2 && first.device() == kernel.elements[0].device);
+  }
+  return kernel.name == "aten::_to_copy" && first.requires_grad() && first.is_leaf() &&
+         first.scalar_type() != kernel.elements[0].dtype;
 }
 
 /// Whether the call wants no more of real operands than their shapes, as in `x.to("meta")`.
@@ -198,7 +221,64 @@ void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
   }
 }
 
+bool Recorder::should_wait(const Pending& pending, const Kernel& kernel) const {
+  // A write that is made at once needs a copy of the old value. See Note [Deliveries].
+  const bool writes_much = !kernel.call.written.empty() && !kernel.elements[0].device.is_meta() &&
+                           kernel.results[0].geometry.bytes() >= kSmallBytes;
+  return is_worth_waiting(kernel, pending.stack) || (writes_much && !is_atomic_) ||
+         (frontend_.sees_pointers() &&
+          copies_weight(kernel, pending.stack, pending.info.custom != nullptr));
+}
+
+/// An optimizer's operators on lists would tie all parameters together. See Note [Deliveries].
+// NOLINTNEXTLINE(misc-no-recursion): the calls of single items are not taken apart again
+bool Recorder::compute_by_item(Pending& pending) {
+  const std::string& name = pending.info.name;
+  const rules::Call call = pending.call();
+  const bool is_by_item = name.starts_with("aten::_foreach_") ||
+                          name.starts_with("aten::_fused_ada") ||
+                          name.starts_with("aten::_fused_sgd");
+  if (!is_by_item || pending.info.role != Role::Compute || !pending.stack[0].isTensorList() ||
+      (call.has("scalars") && call["scalars"].isTensor())) {
+    return false;
+  }
+  const size_t count = pending.stack[0].toListRef().size();
+  const auto fits = [&](const c10::IValue& value) {
+    return !value.isList() || value.toListRef().empty() || value.toListRef().size() == count;
+  };
+  if (count < 2 || !std::ranges::all_of(pending.stack, fits)) {
+    return false;
+  }
+  Stack returns;
+  for (size_t item = 0; item < count; ++item) {
+    Stack stack = pending.stack;
+    for (c10::IValue& value : stack) {
+      if (value.isList() && !value.toListRef().empty()) {
+        c10::List<c10::IValue> one(value.toList().elementType());
+        one.push_back(value.toListRef()[item]);
+        value = one;
+      }
+    }
+    Pending single{pending.op, pending.info, stack, tensor_positions(stack)};
+    single.is_traced = std::ranges::any_of(single.positions, [&](Position position) {
+      return storages_.is_traced(single.operand(position));
+    });
+    compute(single);
+    returns.resize(stack.size(), c10::IValue());
+    for (size_t i = 0; i < stack.size(); ++i) {
+      returns[i] = item == 0 ? c10::IValue(c10::List<at::Tensor>()) : returns[i];
+      returns[i].toTensorList().append(stack[i].toTensorList());
+    }
+  }
+  pending.stack = std::move(returns);
+  return true;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as above
 void Recorder::compute(Pending& pending) {
+  if (!is_atomic_ && compute_by_item(pending)) {
+    return;
+  }
   if (pending.is_traced && leaves_for_meta(pending.call())) {
     c10::IValue& self = pending.stack[pending.call().index("self")];
     const at::Tensor real = self.toTensor();
@@ -217,7 +297,7 @@ void Recorder::compute(Pending& pending) {
   }
   std::exception_ptr failure;
   const KernelPtr kernel = can_record(pending) ? kernel_for(pending, failure) : nullptr;
-  if (kernel && (pending.is_traced || should_wait(*kernel, pending.stack))) {
+  if (kernel && (pending.is_traced || should_wait(pending, *kernel))) {
     runner_.is_overdrawn() ? record_overdrawn(pending, *kernel) : record(pending, *kernel);
     return;
   }
@@ -250,8 +330,7 @@ void Recorder::record_overdrawn(Pending& pending, const Kernel& kernel) {
     const at::Tensor operand = pending.operand(position);
     return storages_.is_traced(operand) && !deferrals_.contains(operand.storage());
   };
-  if (std::ranges::any_of(pending.positions, would_be_traced) ||
-      should_wait(kernel, pending.stack)) {
+  if (std::ranges::any_of(pending.positions, would_be_traced) || should_wait(pending, kernel)) {
     for (const Position position : pending.positions) {
       deferrals_.hold(pending.operand(position).storage(), pending.info.writes[position.index]);
     }

@@ -47,13 +47,14 @@ class Runner {
 class Recorder final : private rules::Tracer {
  public:
   Recorder(Trace& trace, Storages& storages, Journal& journal, Runner& runner, Frontend& frontend,
-           Random random)
+           Random random, bool is_atomic)
       : trace_(trace),
         storages_(storages),
         journal_(journal),
         runner_(runner),
         frontend_(frontend),
-        random_(random) {}
+        random_(random),
+        is_atomic_(is_atomic) {}
 
   void dispatch(const c10::OperatorHandle& op, Stack& stack);
 
@@ -108,6 +109,8 @@ class Recorder final : private rules::Tracer {
   bool write_out(Pending& pending);
   void compute(Pending& pending);
   bool lower(Pending& pending);
+  bool compute_by_item(Pending& pending);
+  bool should_wait(const Pending& pending, const Kernel& kernel) const;
   bool can_record(const Pending& pending) const;
   KernelPtr kernel_for(const Pending& pending, std::exception_ptr& failure);
   bool runs_in_budget(Pending& pending, const Kernel& kernel);
@@ -125,6 +128,7 @@ class Recorder final : private rules::Tracer {
   Runner& runner_;
   Frontend& frontend_;
   Random random_;
+  bool is_atomic_;
   Deferrals deferrals_;
   bool runs_at_once_ = false;
   Expander expander_{frontend_};

@@ -356,6 +356,9 @@ void Storages::install(Tracked& tracked, std::vector<at::Tensor> data) {
   for (size_t i = 0; i < data.size(); ++i) {
     const Segment& segment = tracked.segments[i];
     TensorType type = trace_.type(segment.value);
+    if (!data[i].defined()) {
+      continue;  // It has been delivered.
+    }
     if (tracked.has_data) {
       type.geometry.offset = segment.span.begin / type.geometry.itemsize;
       tensor_over(borrow_data(storage), type.geometry, type.element).copy_(data[i]);

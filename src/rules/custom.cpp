@@ -18,16 +18,16 @@ class Registry {
 
   void set(const c10::OperatorName& name, std::optional<Entry> entry) {
     const std::scoped_lock lock(mutex_);
-    Slot& slot = slots_[name];
-    slot.rule = entry ? std::make_shared<CustomRule>(
-                            CustomRule{++last_id_, std::move(*entry), slot.definition})
-                      : nullptr;
+    set_locked(name, std::move(entry));
   }
 
   std::shared_ptr<const CustomRule> find(const c10::OperatorName& name) {
     const std::scoped_lock lock(mutex_);
-    const auto found = slots_.find(name);
-    return found == slots_.end() ? nullptr : found->second.rule;
+    if (const auto found = slots_.find(name); found != slots_.end()) {
+      return found->second.rule;
+    }
+    auto entry = name.overload_name.empty() ? rule_of_bitsandbytes(name.name) : std::nullopt;
+    return entry ? set_locked(name, std::move(entry)) : nullptr;
   }
 
  private:
@@ -44,6 +44,14 @@ class Registry {
       registry.slots_.erase(op.operator_name());
     }
   };
+
+  std::shared_ptr<const CustomRule> set_locked(const c10::OperatorName& name,
+                                               std::optional<Entry> entry) {
+    Slot& slot = slots_[name];
+    return slot.rule = entry ? std::make_shared<CustomRule>(
+                                   CustomRule{++last_id_, std::move(*entry), slot.definition})
+                             : nullptr;
+  }
 
   std::mutex mutex_;
   std::unordered_map<c10::OperatorName, Slot> slots_;

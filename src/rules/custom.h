@@ -25,4 +25,7 @@ void set_custom_rule(const c10::OperatorHandle& op, std::optional<std::string_vi
 /// Null if the operator has none.
 std::shared_ptr<const CustomRule> custom_rule(const c10::OperatorHandle& op);
 
+/// For the default overloads of that library. A user's own rule takes precedence.
+std::optional<Entry> rule_of_bitsandbytes(std::string_view name);
+
 }  // namespace wholebatch::rules

@@ -156,7 +156,7 @@ class Executor final : private Wholes {
 
   void let_go() {
     for (const SlotId id : dying_) {
-      if (in_sweep()) {
+      if (in_sweep() && program_.slots[id].split) {
         states_[id].piece.reset();
       } else {
         states_[id].whole = {};
@@ -368,7 +368,9 @@ class Executor final : private Wholes {
     } else {
       at::Tensor term = whole(source);
       let_go();
-      if (op.kind == Op::Kind::Output) {
+      if (op.kind == Op::Kind::Output && outer_ == nullptr) {
+        resources_.deliver(op.sources[0], term);
+      } else if (op.kind == Op::Kind::Output) {
         outer_->receive(op.sources[0], std::move(term));
       } else if (exchange_ == nullptr || exchange_->adds_terms_to(program_.slots[result].total)) {
         total_of(result).add(std::move(term), type(result), ir::Combiner::Sum);
@@ -443,7 +445,23 @@ class Executor final : private Wholes {
     return scalars_;
   }
 
+  /// See Note [Local values].
   void call(OpId id, Rows rows, Rows terms, bool reduces) {
+    const auto dying = dying_;
+    for (const auto& [op, unneeded] : program_.local_steps(id)) {
+      dying_ = unneeded;
+      call_kernel(op, {}, {}, /*reduces=*/false);
+    }
+    dying_ = dying;
+    call_kernel(id, rows, terms, reduces);
+    for (const SlotId operand : program_.operands[id]) {
+      if (program_.is_local(operand)) {
+        states_[program_.slots[operand].buffer].whole = {};
+      }
+    }
+  }
+
+  void call_kernel(OpId id, Rows rows, Rows terms, bool reduces) {
     const Op& op = program_.ops[id];
     const Kernel& kernel = as_kernel(op.signature->origin());
     find_slices(op, rows);
@@ -485,7 +503,7 @@ class Executor final : private Wholes {
       if (program_.slots[slot].split) {
         states_[slot].piece = std::move(result);
         states_[slot].rows = rows_of(r);
-      } else if (!in_sweep()) {
+      } else if (!in_sweep() || op.kind == Op::Kind::Local) {
         states_[slot].whole = {std::move(result)};
       } else if (reduces && program_.slots[slot].total != ir::kNone) {
         total_of(slot).add(std::move(result), type(slot), kernel.rule.combiners[r]);

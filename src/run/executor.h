@@ -34,9 +34,12 @@ struct Resources {
   std::function<void()> poll;
   /// Null unless the batch is spread over processes.
   Exchange* exchange = nullptr;
+  /// Takes a root by its index. See Note [Deliveries].
+  std::function<void(int32_t root, const at::Tensor& data)> deliver;
 };
 
-/// Computes a plan's roots. It changes no leaf, so a run that fails can be repeated.
+/// Computes a plan's roots. It changes no leaf, so a run that fails can be repeated, unless it has
+/// delivered one.
 std::vector<at::Tensor> execute(const plan::Plan& plan, const Bindings& bindings,
                                 const Resources& resources);
 

@@ -96,7 +96,7 @@ TEST(a_few_checkpoints_make_a_deep_chain_far_cheaper_than_quadratic) {
 
 plan::Program program_of(const ir::Graph& step) {
   return plan::make_program(passes::run_passes(step, {.marks = step.marks(), .is_batch = true}, {}),
-                            0);
+                            {});
 }
 
 /// The cheapest plan among all that store each value once, for any one run of sweeps, or not at

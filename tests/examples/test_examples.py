@@ -128,6 +128,27 @@ def test_finetune_gpt2_learns_the_named_text_alike_under_two_budgets(run, tmp_pa
     assert (tmp_path / "tuned" / "config.json").exists()
 
 
+def test_finetune_lora_learns_alike_under_two_budgets(run, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("peft")
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", "Ġ", *"aeiost"])}
+    tokenizer = transformers.GPT2Tokenizer(vocabulary, [])
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=8, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    args = ["finetune_lora", "--model", tmp_path, "--steps=4", "--batch-size=99", "--device=cpu"]
+    with pytest.raises(SystemExit):  # It has no chat template.
+        run(*args)
+
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained(tmp_path)
+    output = run(*args, "--memory=2MiB", "--output", tmp_path / "tuned")
+    assert_same_figures(": loss", output, run(*args))
+    assert figures(": loss", output)[-1] < figures(": loss", output)[0]
+    assert (tmp_path / "tuned" / "adapter_config.json").exists()
+
+
 def test_finetune_resnet_trains_on_a_folder_alike_under_two_budgets(run, omniglot, tmp_path):
     timm = pytest.importorskip("timm")
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path)
