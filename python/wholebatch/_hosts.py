@@ -55,14 +55,26 @@ def add_report(host: Any) -> None:
     host.report = None
 
 
-def explain_accumulation(setting: str, steps: int | None, batch_size: str) -> None:
-    """Warns if the host accumulates gradients over `steps` batches."""
-    if steps is not None and steps > 1:
-        warnings.warn(
-            f"wholebatch: {setting}={steps} accumulates gradients on top of the budget. Each batch "
-            f"is exact, but the {steps} batches of an update do not share BatchNorm statistics, "
-            "negatives or a loss's denominator as one large batch would. For the full-batch "
-            f"result, remove {setting} and multiply {batch_size} by {steps}: the budget keeps the "
-            "memory down.",
-            stacklevel=2,
+def explain_accumulation(
+    setting: str, steps: int | None, batch_size: str, *, counts_tokens: bool = False
+) -> None:
+    """Warns if the host accumulates gradients over `steps` batches.
+
+    A host that `counts_tokens` divides each batch's loss by the tokens of all of them.
+    """
+    if steps is None or steps <= 1:
+        return
+    lost = "BatchNorm statistics, negatives or a loss's denominator as one large batch would"
+    if counts_tokens:
+        lost = (
+            "BatchNorm statistics, negatives or the balance of experts as one large batch would. "
+            "Their tokens are counted together, so a loss that only sums over tokens and divides "
+            "by that count loses nothing"
         )
+    warnings.warn(
+        f"wholebatch: {setting}={steps} accumulates gradients on top of the budget. Each batch is "
+        f"exact, but the {steps} batches of an update do not share {lost}. For the full-batch "
+        f"result with any loss, remove {setting} and multiply {batch_size} by {steps}: the budget "
+        "keeps the memory down.",
+        stacklevel=2,
+    )

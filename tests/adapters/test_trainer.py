@@ -88,8 +88,26 @@ def test_a_checkpoint_resumes(tmp_path):
 
 
 def test_the_trainers_own_accumulation_is_explained_and_still_works(tmp_path):
-    with pytest.warns(UserWarning, match="gradient_accumulation_steps=2.*train_batch_size by 2"):
+    with pytest.warns(UserWarning, match="steps=2.*counted together.*batch_size by 2") as caught:
         assert_same_run(lambda: hf_trainer(tmp_path, gradient_accumulation_steps=2))
+    (message,) = (str(entry.message) for entry in caught if "wholebatch" in str(entry.message))
+    assert "denominator" not in message
+
+
+def test_accumulation_loses_the_denominator_where_the_trainer_counts_no_tokens(tmp_path):
+    trainer = hf_trainer(tmp_path, gradient_accumulation_steps=2, max_steps=1)
+    trainer.model_accepts_loss_kwargs = False
+    with pytest.warns(UserWarning, match="do not share .* a loss's denominator"):
+        wb.transformers.wrap(trainer).train()
+
+
+def test_batches_with_sequence_boundaries_are_not_joined_across_processes(tmp_path, monkeypatch):
+    trainer = hf_trainer(tmp_path)
+    batch = {"input_ids": torch.ones(1, 5), "cu_seq_lens_q": torch.tensor([0, 2, 5])}
+    monkeypatch.setattr(type(trainer.accelerator), "num_processes", 2)
+    wb.transformers.wrap(trainer, parallel="batch")
+    with pytest.raises(ValueError, match=r'packed or padding-free .* parallel="tasks"'):
+        trainer.get_batch_samples(iter([batch]), 1, "cpu")
 
 
 def test_bad_arguments_are_refused(tmp_path):
