@@ -1,4 +1,4 @@
-"""How PyTorch's calls reach the engine. PyTorch's Python internals are confined to this module.
+"""How PyTorch's calls reach the engine. Most use of PyTorch's Python internals is in this module.
 
 Operators arrive through a dispatch mode. The few functions that read data or rebind a tensor
 without sending an operator arrive through a function mode, which prepares their operands first.
@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, _tensor_str
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._functorch.autograd_function import custom_function_call
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -127,17 +128,17 @@ class FunctionMode(TorchFunctionMode):
         if func in _RUN_USER_CODE:
             with self:
                 return _skipping_modes(func, types, args, kwargs)
+        if isinstance(func, HigherOrderOperator) and func is not custom_function_call:
+            from . import _higher_order  # Few steps need what it imports.
+
+            return _higher_order.run(engine, self, func, args, kwargs)
         if func in _RECURRENT and _can_pad(engine, args, self._draws_as_torch) and not kwargs:
             return _packed_recurrent(engine, func, *args)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(engine, func, *args, **kwargs)
         if _is_foreign(func) and func not in self._followed:
             return self._call_foreign(engine, func, types, args, kwargs)
-        try:
-            return func(*args, **kwargs)
-        except RuntimeError:
-            _wrappers.explain_higher_order(func)
-            raise
+        return func(*args, **kwargs)
 
     def _call_foreign(
         self,
@@ -449,6 +450,13 @@ def _tensordot(
     return func(a, b, _values_of(engine, func, dims), **kwargs)
 
 
+def _sum(engine: _C.Engine, func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`create_block_mask` sums the tiles of a mask. In two steps, a long row of it can be cut."""
+    if tensor.dtype == torch.bool and tensor.dim() == 6 and kwargs == {"dim": [-2, -1]}:
+        return func(func(tensor, -1), -1)
+    return func(tensor, *args, **kwargs)
+
+
 def _as_number(engine: _C.Engine, func: Function, tensor: Tensor) -> Any:
     """Constructors that no mode sees, as in `torch.Tensor([loss])`, call this with modes off."""
     if torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.Python):
@@ -526,6 +534,7 @@ _HANDLERS: dict[Function, Function] = {
         (_descriptors.grad.__set__, _descriptors.grad.__delete__, Tensor.retain_grad), _change_grad
     ),
     torch.tensordot: _tensordot,
+    Tensor.sum: _sum,
     _descriptors.grad.__get__: _get_grad,
     _descriptors.data.__set__: _set_data,
     torch.ops.profiler._record_function_enter_new: _wrappers.enter_region,

@@ -62,16 +62,6 @@ def check_splittable(tensor: Tensor, path: str) -> None:
         )
 
 
-def explain_higher_order(func: object) -> None:
-    """Call when `func` has failed. PyTorch's own error for these speaks only of dispatch modes."""
-    if isinstance(func, torch._ops.HigherOrderOperator):
-        raise NotImplementedError(
-            f"wholebatch: the higher-order operator {func.name()} cannot be recorded in a block. "
-            "Use Python's if and while for control flow, and scaled_dot_product_attention for "
-            "attention."
-        ) from None
-
-
 class _EagerStance:
     """The compiler's stance belongs to the process, so the last block to end restores it."""
 

@@ -503,12 +503,6 @@ def test_a_block_inside_a_compiled_function_says_to_open_it_outside(batch, devic
     assert_exact(train, model, *batch, **SPLIT)
 
 
-def test_a_higher_order_operator_says_what_to_write_instead(batch):
-    with pytest.raises(NotImplementedError, match=r"cond.*Python's if"), wb.budget(**SPLIT):
-        x = wb.split(batch[0]) + 1
-        torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
-
-
 # Transforms
 
 
