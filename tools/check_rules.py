@@ -38,7 +38,7 @@ from wholebatch._check import Axis, Case, Outcome
 #: Their results are uninitialised memory.
 UNINITIALISED = ("empty", "new_empty", "resize")
 #: They pass their backward something that has no meaning alone.
-OPAQUE = ("_ctc_loss", "mkldnn_rnn_layer")
+OPAQUE = ("_ctc_loss", "_embedding_bag", "mkldnn_rnn_layer")
 #: Their kernels read by pointer, whatever the strides.
 NEED_THEIR_STRIDES = (
     "flash_attention",

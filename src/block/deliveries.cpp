@@ -9,7 +9,7 @@ namespace wholebatch {
 namespace {
 
 constexpr const char* kPartlyApplied =
-    "\nwholebatch: with atomic=False, this step was partly applied: some gradients, parameters or "
+    "wholebatch: with atomic=False, this step was partly applied: some gradients, parameters or "
     "optimizer state are new, and others are not. Go back to a checkpoint.";
 
 }  // namespace
@@ -32,7 +32,8 @@ Targets targets_of(const Survivors::Group& group, const record::Trace& trace) {
 }
 
 void deliver_to(Targets targets, Evaluation& evaluation, record::Trace& trace) {
-  // By address, since several storages can show one memory.
+  // By address, since several storages can show one memory. No two targets overlap: see
+  // Note [Lent memory].
   std::vector<plan::Delivery>& deliveries = evaluation.limits.deliveries;
   std::multimap<int64_t, std::pair<ir::Span, size_t>> by_end;
   for (const auto& [root, target] : targets) {
@@ -55,12 +56,11 @@ void rethrow_as_partly_applied() {
   try {
     throw;
   } catch (const BudgetError& error) {
-    throw BudgetError(error.what() + std::string(kPartlyApplied), error.needed_bytes(),
+    throw BudgetError(c10::str(error.what(), "\n", kPartlyApplied), error.needed_bytes(),
                       error.budget_bytes());
   } catch (c10::Error& error) {
-    throw std::runtime_error(error.what_without_backtrace() + std::string(kPartlyApplied));
-  } catch (const std::runtime_error& error) {
-    throw std::runtime_error(error.what() + std::string(kPartlyApplied));
+    error.add_context(kPartlyApplied);
+    throw;
   }
 }
 

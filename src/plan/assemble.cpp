@@ -208,6 +208,12 @@ class Measurer {
     plan_.phases.clear();
     plan_.least_bytes = plan_.peak_bytes = 0;
     plan_.cost = plan_.work = 0;
+    if (nester_) {  // Bodies take long to plan, and cannot lower this.
+      plan_.least_bytes = most_waiting_bytes();
+      if (plan_.least_bytes > most_bytes()) {
+        return false;
+      }
+    }
     for (index_ = 0; index_ < std::ssize(plan_.script.steps); ++index_) {
       const Step step = plan_.script.steps[index_];
       const bool is_sweep = step.action == Action::Sweep;
@@ -234,6 +240,17 @@ class Measurer {
 
  private:
   int64_t most_bytes() const { return goal_.less_than ? *goal_.less_than - 1 : limits_.bytes; }
+
+  int64_t most_waiting_bytes() const {
+    Ledger ledger(problem_, plan_);
+    int64_t most = 0;
+    for (int32_t index = 0; index < std::ssize(plan_.script.steps); ++index) {
+      ledger.begin(index);
+      most = std::max(most, ledger.bytes());
+      ledger.end(index);
+    }
+    return most;
+  }
 
   void add_cost(double cost, double work = 0) {
     plan_.cost += cost;

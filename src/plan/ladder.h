@@ -32,6 +32,7 @@ class Ladder {
   /// From the highest.
   const std::vector<Rung>& rungs() const { return rungs_; }
   double least_cost() const { return retainer_.least_cost(); }
+  int64_t unavoidable_bytes() const { return retainer_.unavoidable_bytes(); }
 
   /// What a plan at this rung counts as costing, at the least. Once that is known to be above the
   /// limit, it is worked out no further.

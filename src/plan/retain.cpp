@@ -559,6 +559,14 @@ void Retainer::add_up_the_rest() {
   }
   std::partial_sum(rest_.begin(), rest_.end(), rest_.begin());
   least_capacity_ = std::ranges::max(rest_);
+  for (int32_t now = 0; const Stage stage : problem_.schedule->stages) {
+    int64_t bytes = rest_[now++];
+    for (const SlotId id :
+         stage.op != kNone ? program_.results(stage.op) : std::views::iota(0, 0)) {
+      bytes -= program_.slots[id].bytes;
+    }
+    unavoidable_bytes_ = std::max(unavoidable_bytes_, bytes);
+  }
 }
 
 std::optional<Retainer::Choice> Retainer::choose(int64_t capacity, double cost_limit) const {

@@ -54,6 +54,8 @@ class Retainer {
   /// The most bytes that wait at once whatever is chosen, and if all that is of use is kept.
   int64_t least_capacity() const { return least_capacity_; }
   int64_t most_capacity() const { return most_capacity_; }
+  /// What no plan takes less than. An op may write over its operand, so its results do not count.
+  int64_t unavoidable_bytes() const { return unavoidable_bytes_; }
   /// The smallest value about which there is a choice. Zero if there is none.
   int64_t smallest_bytes() const { return smallest_bytes_; }
 
@@ -107,6 +109,7 @@ class Retainer {
   double least_cost_ = 0;
   int64_t least_capacity_ = 0;
   int64_t most_capacity_ = 0;
+  int64_t unavoidable_bytes_ = 0;
   int64_t smallest_bytes_ = 0;
 };
 

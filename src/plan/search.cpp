@@ -21,6 +21,10 @@ constexpr int64_t kMostNestedLength = 8;
 /// Lean forms are tried where they could save this much, with the accumulators in so many parts.
 constexpr int64_t kLeastLeanBytes = 1 << 17;
 constexpr std::array kParts{6, 48};
+/// Of many bodies, one that is longer than this has none of its own.
+constexpr int32_t kLongBody = 1500;
+/// The floor is not sought more finely than one part in so many.
+constexpr int64_t kFloorPrecision = 32;
 /// Bodies get a fine ladder if there are no more than this many.
 constexpr size_t kFewSweeps = 4;
 /// Bodies are planned for sizes that lie this far apart, so that rungs can share them.
@@ -115,12 +119,13 @@ std::unique_ptr<Search::Candidate> Search::make_candidate(const passes::CutGraph
                                limits_.deliveries};
   auto candidate =
       std::make_unique<Candidate>(make_program(cut, options), limits_, moves, is_fine_, parts);
-  candidate->nests = nests && depth_ + 1 < kMostDepth;
+  candidate->nests =
+      nests && depth_ + 1 < kMostDepth && (is_fine_ || graph_.node_count() <= kLongBody);
   return candidate;
 }
 
 /// Call after the plain form has been added.
-void Search::add_lean_forms(const passes::CutGraph& cut, Moves moves, bool nests) {
+void Search::add_lean_forms(const passes::CutGraph& cut, Moves moves, bool nests, bool divides) {
   auto& candidates = second_tier_.value();
   const Problem& plain = candidates.back()->problem;
   int64_t local_bytes = 0;
@@ -141,7 +146,7 @@ void Search::add_lean_forms(const passes::CutGraph& cut, Moves moves, bool nests
     candidates.push_back(make_candidate(cut, moves, nests, has_locals));
   }
   // Processes must all have the same sweeps, and a body's totals are finished outside it.
-  if (passing_bytes < kLeastLeanBytes || limits_.sharing != nullptr || depth_ > 0) {
+  if (!divides || passing_bytes < kLeastLeanBytes || limits_.sharing != nullptr || depth_ > 0) {
     return;
   }
   for (const int parts : kParts) {
@@ -175,7 +180,8 @@ std::vector<std::unique_ptr<Search::Candidate>>& Search::second_tier() {
     const Moves moves{.spills = limits_.may_spill, .remakes = true};
     if (const auto cut = cut_by(strategy)) {
       candidates.push_back(make_candidate(*cut, moves, /*nests=*/!limits_.fixed));
-      add_lean_forms(*cut, moves, /*nests=*/!limits_.fixed);
+      add_lean_forms(*cut, moves, /*nests=*/!limits_.fixed,
+                     /*divides=*/!strategy.is_batch || !strategy.cuts_the_rest);
     }
   };
   if (may_run_whole_) {
@@ -243,7 +249,7 @@ void Search::climb_down(Candidate& candidate, const Limits& limits, double price
   std::optional<Retention> previous;
   for (size_t rung = 0; rung < candidate.ladder.rungs().size(); ++rung) {
     const Ladder::Rung& step = candidate.ladder.rungs()[rung];
-    if (step.from_bytes > limits.bytes) {
+    if (std::max(step.from_bytes, candidate.ladder.unavoidable_bytes()) > limits.bytes) {
       continue;
     }
     const Goal goal = best ? Goal{.cost = best->cost - price} : Goal{};
@@ -269,7 +275,8 @@ void Search::climb_up(Candidate& candidate, std::optional<Plan>& best) {
   std::optional<Retention> previous;
   for (size_t rung = rungs.size(); rung-- > 0;) {
     const Goal goal{.less_than = best ? best->least_bytes : INT64_MAX};
-    if (rungs[rung].from_bytes >= goal.less_than) {
+    const int64_t least = std::max(rungs[rung].from_bytes, candidate.ladder.unavoidable_bytes());
+    if (least + least / kFloorPrecision >= goal.less_than) {
       return;
     }
     auto choice = candidate.ladder.choose(rung, goal.cost);

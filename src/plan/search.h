@@ -56,7 +56,7 @@ class Search {
   /// `parts` is that of `divide_sweeps`.
   std::unique_ptr<Candidate> make_candidate(const passes::CutGraph& cut, Moves moves, bool nests,
                                             bool has_locals = false, int parts = 1) const;
-  void add_lean_forms(const passes::CutGraph& cut, Moves moves, bool nests);
+  void add_lean_forms(const passes::CutGraph& cut, Moves moves, bool nests, bool divides);
   Candidate& batch();
   std::vector<std::unique_ptr<Candidate>>& second_tier();
   double second_tier_cost();

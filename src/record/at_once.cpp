@@ -222,7 +222,10 @@ void Recorder::expose(const at::Tensor& tensor, const std::string& cause) {
     hand_out(tensor, cause);
     Tracked& tracked = storages_.track(tensor);
     tracked.is_exposed = true;
-    storages_.snapshot(tracked, geometry_of(tensor).span());
+    // A small tensor that is not the batch may have been taken for a weight, and its cast put off.
+    constexpr int64_t kSmallTensor = int64_t{1} << 18;
+    storages_.snapshot(tracked, geometry_of(tensor).span(),
+                       tracked.marks.empty() && tensor.element_size() == 1 ? kSmallTensor : 0);
   }
 }
 

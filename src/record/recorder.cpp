@@ -156,6 +156,27 @@ bool copies_weight(const Kernel& kernel, const Stack& stack, bool has_custom_rul
          first.scalar_type() != kernel.elements[0].dtype;
 }
 
+bool works_on_lists(std::string_view name) {
+  return name.starts_with("aten::_foreach_") || name.starts_with("aten::_fused_ada") ||
+         name.starts_with("aten::_fused_sgd");
+}
+
+/// Whether the call is such a write as an optimizer makes. Made at once, it would need a copy of
+/// the old value. See Note [Deliveries].
+bool updates_state(const Kernel& kernel, const Stack& stack) {
+  // Lent memory may be written through NumPy next. A parameter's is more likely a mapped file.
+  const auto is_safe = [&](size_t index) {
+    const at::Tensor operand = tensor_at(stack, kernel.call.operand_positions[index]);
+    return operand.storage().resizable() ||
+           (operand.requires_grad() && !kernel.operands[index].shape_only);
+  };
+  const bool is_elementwise =
+      kernel.implementation.takes_any_strides || works_on_lists(kernel.name);
+  return !kernel.call.written.empty() && is_elementwise && !kernel.elements[0].device.is_meta() &&
+         kernel.results[0].geometry.bytes() >= kSmallBytes &&
+         std::ranges::all_of(std::views::iota(size_t{0}, kernel.operands.size()), is_safe);
+}
+
 /// Whether the call wants no more of real operands than their shapes, as in `x.to("meta")`.
 bool leaves_for_meta(const rules::Call& call) {
   return call.has("device") && call["device"].isDevice() && call["device"].toDevice().is_meta() &&
@@ -222,10 +243,8 @@ void Recorder::dispatch(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 bool Recorder::should_wait(const Pending& pending, const Kernel& kernel) const {
-  // A write that is made at once needs a copy of the old value. See Note [Deliveries].
-  const bool writes_much = !kernel.call.written.empty() && !kernel.elements[0].device.is_meta() &&
-                           kernel.results[0].geometry.bytes() >= kSmallBytes;
-  return is_worth_waiting(kernel, pending.stack) || (writes_much && !is_atomic_) ||
+  return is_worth_waiting(kernel, pending.stack) ||
+         (!is_atomic_ && updates_state(kernel, pending.stack)) ||
          (frontend_.sees_pointers() &&
           copies_weight(kernel, pending.stack, pending.info.custom != nullptr));
 }
@@ -233,13 +252,9 @@ bool Recorder::should_wait(const Pending& pending, const Kernel& kernel) const {
 /// An optimizer's operators on lists would tie all parameters together. See Note [Deliveries].
 // NOLINTNEXTLINE(misc-no-recursion): the calls of single items are not taken apart again
 bool Recorder::compute_by_item(Pending& pending) {
-  const std::string& name = pending.info.name;
   const rules::Call call = pending.call();
-  const bool is_by_item = name.starts_with("aten::_foreach_") ||
-                          name.starts_with("aten::_fused_ada") ||
-                          name.starts_with("aten::_fused_sgd");
-  if (!is_by_item || pending.info.role != Role::Compute || !pending.stack[0].isTensorList() ||
-      (call.has("scalars") && call["scalars"].isTensor())) {
+  if (!works_on_lists(pending.info.name) || pending.info.role != Role::Compute ||
+      !pending.stack[0].isTensorList() || (call.has("scalars") && call["scalars"].isTensor())) {
     return false;
   }
   const size_t count = pending.stack[0].toListRef().size();

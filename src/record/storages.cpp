@@ -323,9 +323,10 @@ void Storages::protect(Tracked& tracked, ir::Span span) {
   }
 }
 
-void Storages::snapshot(const Tracked& tracked, ir::Span span) {
+void Storages::snapshot(const Tracked& tracked, ir::Span span, int64_t host_bytes) {
   const std::shared_ptr<Source> source = tracked.source.lock();
-  if (!source || !ir::is_accelerator(device_code(source->storage.device()))) {
+  if (!source ||
+      (!ir::is_accelerator(device_code(source->storage.device())) && span.size() >= host_bytes)) {
     return;
   }
   if (const std::optional<ir::Span> read = trace_.inputs().cover(*source, span)) {

@@ -99,8 +99,9 @@ class Storages {
   /// Call before memory is changed at once. Copies what the graph reads or a failure must restore.
   void protect(Tracked& tracked, ir::Span span);
   /// Has the graph read a copy of this stretch of an accelerator's memory, whose pointer is in
-  /// other hands. On the host a checksum does, which here would be a wait.
-  void snapshot(const Tracked& tracked, ir::Span span);
+  /// other hands. On the host a checksum does, which here would be a wait, so there it is copied
+  /// only if it is smaller than `host_bytes`.
+  void snapshot(const Tracked& tracked, ir::Span span, int64_t host_bytes = 0);
   /// As `protect`, before a storage gets other memory.
   void protect_whole(Tracked& tracked);
   /// Gives a storage the data of its segments, one tensor each, and ends its wait.

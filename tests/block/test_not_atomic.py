@@ -75,7 +75,9 @@ def test_an_optimizer_in_the_block_needs_less_than_the_gradients(name):
     report = compare(stepper(), pair, x, memory=WEIGHTS + (1 << 20))
     assert report.peak_bytes - report.graph_bytes < WEIGHTS
     for micro_batch in (5, 32):
-        report = compare(stepper(), pair, x, memory=report.graph_bytes + WEIGHTS // 2, micro_batch=micro_batch)
+        report = compare(
+            stepper(), pair, x, memory=report.graph_bytes + WEIGHTS // 2, micro_batch=micro_batch
+        )
         assert report.peak_bytes - report.graph_bytes <= WEIGHTS // 2
 
 
@@ -141,10 +143,32 @@ def test_writes_that_read_each_others_old_values():
     assert_exact(step, *args, micro_batch=3, atomic=False)
 
 
+@pytest.mark.cpu
+def test_memory_that_numpy_has_is_written_in_order():
+    def step(w):
+        buffer = torch.ones(8, WIDTH)
+        array = buffer.numpy()
+        shared = torch.from_numpy(array)
+        shared.zero_()
+        array[:, :3] = 1
+        return (wb.split(shared) @ w).sum()
+
+    assert_exact(step, torch.randn(WIDTH, 4), micro_batch=3, atomic=False)
+
+
+@pytest.mark.cpu
+def test_a_write_that_is_not_elementwise_fails_where_it_stands():
+    table = torch.zeros(4096)
+    with wb.budget(atomic=False):
+        wb.split(torch.ones(2))
+        with pytest.raises(IndexError):
+            table.index_fill_(0, torch.tensor([5000]), 1.0)
+
+
 def test_a_failure_in_the_body_changes_nothing():
     model, optimizer = warmed(OPTIMIZERS["adamw"])
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(KeyError) as failure, wb.budget(atomic=False):  # noqa: PT012
+    with pytest.raises(KeyError) as failure, wb.budget(atomic=False):
         train(model, optimizer, torch.randn(8, WIDTH))
         raise KeyError("in the body")
     assert not hasattr(failure.value, "__notes__")
@@ -154,7 +178,7 @@ def test_a_failure_in_the_body_changes_nothing():
 @pytest.mark.cpu
 def test_a_failure_after_the_first_write_says_that_the_step_was_partly_applied():
     early, late, x = torch.zeros(4096), torch.zeros(4096), torch.randn(8, 4096)
-    with pytest.raises(RuntimeError, match="(?s)out of bounds.*partly applied"):  # noqa: PT012, SIM117
+    with pytest.raises(IndexError, match="(?s)out of bounds.*partly applied"):  # noqa: SIM117
         with wb.budget(micro_batch=2, atomic=False):
             early += wb.split(x).sum(0)
             late += (x * early)[:, torch.tensor([5000])].sum()

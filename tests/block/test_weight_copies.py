@@ -10,7 +10,7 @@ from support import assert_exact, assert_same, random_plans, run_step
 
 pytestmark = pytest.mark.values
 
-LAYERS, WIDTH = 32, 128
+LAYERS, WIDTH = 32, 192
 ELEMENTS = LAYERS * WIDTH * WIDTH
 
 
@@ -58,7 +58,7 @@ class TorchaoNF4(nn.Module):
     def __init__(self):
         super().__init__()
         nf4 = pytest.importorskip("torchao.quantization.quantize_.workflows.nf4.nf4_tensor")
-        weight = nf4.to_nf4(torch.randn(WIDTH, WIDTH) / 12)
+        weight = nf4.to_nf4(torch.randn(WIDTH, WIDTH) / 12, scaler_block_size=64)
         self.forward = lambda x: nf4.linear_nf4(x, weight)
 
 
@@ -100,7 +100,9 @@ def test_local_copies_are_exact_in_any_plan(float64):
 
 
 def dense(dtype):
-    return nn.Sequential(*[m for _ in range(LAYERS) for m in (nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))]).to(dtype)
+    return nn.Sequential(
+        *[m for _ in range(LAYERS) for m in (nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))]
+    ).to(dtype)
 
 
 def test_autocast_holds_no_second_model(device):
@@ -122,3 +124,14 @@ def test_a_half_precision_model_has_few_wide_accumulators_at_a_time():
     assert len(tight.sweeps) > len(roomy.sweeps)
     assert {sweep.micro_batch for sweep in tight.sweeps} == {4}
     assert_same(found, expected, tolerance=0)  # The sums are the very same.
+
+
+@pytest.mark.cpu
+def test_bytes_that_were_cast_may_be_refilled_through_numpy():
+    def step(image, x):
+        scaled = image.float()
+        image.numpy()[:] = 3
+        return (wb.split(x) @ scaled).sum()
+
+    image = torch.randint(256, (96, 96), dtype=torch.uint8)
+    assert_exact(step, image, torch.rand(5, 96), micro_batch=2)
