@@ -178,7 +178,7 @@ def test_a_failure_in_the_body_changes_nothing():
 @pytest.mark.cpu
 def test_a_failure_after_the_first_write_says_that_the_step_was_partly_applied():
     early, late, x = torch.zeros(4096), torch.zeros(4096), torch.randn(8, 4096)
-    with pytest.raises(IndexError, match="(?s)out of bounds.*partly applied"):  # noqa: SIM117
+    with pytest.raises(IndexError, match=r"(?s)out of bounds.*partly applied"):  # noqa: SIM117
         with wb.budget(micro_batch=2, atomic=False):
             early += wb.split(x).sum(0)
             late += (x * early)[:, torch.tensor([5000])].sum()
