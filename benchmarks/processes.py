@@ -1,6 +1,6 @@
-"""Two single-threaded processes against one, and against DistributedDataParallel.
+"""Two single-threaded processes against one, and against DistributedDataParallel and FSDP2.
 
-    python benchmarks/processes.py [--rounds 9] [--only maml|plain|collectives]
+    python benchmarks/processes.py [--rounds 9] [--only maml|plain|sharded|collectives]
     python benchmarks/processes.py --imagine 64
 
 The ways take turns in each round, and a ratio is the median of the rounds' ratios. It needs two
@@ -18,13 +18,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from models import ResNet, conv4
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.spawn import spawn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import wholebatch as wb
 from wholebatch.meta import MAML
@@ -110,7 +114,7 @@ def time_maml(rounds: int) -> None:
 
 def time_plain(name: str, model: nn.Module, x: Tensor, rounds: int) -> None:
     x, y = x.roll(dist.get_rank(), 1), torch.randint(10, (len(x),))
-    peer = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
+    peer, wrapped = (nn.parallel.DistributedDataParallel(copy.deepcopy(model)) for _ in range(2))
 
     def with_no_sync() -> None:
         peer.zero_grad()
@@ -119,16 +123,73 @@ def time_plain(name: str, model: nn.Module, x: Tensor, rounds: int) -> None:
             with peer.no_sync() if index < len(pieces) else contextlib.nullcontext():
                 torch.autograd.backward(F.cross_entropy(peer(inputs), labels) / len(pieces))
 
-    def with_block() -> None:
-        model.zero_grad()
-        with wb.budget("1GiB", micro_batch=len(x) // MICRO_BATCHES, batch_across=dist.group.WORLD):
+    def in_block(net: nn.Module, group: dist.ProcessGroup | None) -> None:
+        net.zero_grad()
+        with wb.budget("1GiB", micro_batch=len(x) // MICRO_BATCHES, batch_across=group):
             inputs, labels = wb.split((x, y))
-            torch.autograd.backward(F.cross_entropy(model(inputs), labels))
+            torch.autograd.backward(F.cross_entropy(net(inputs), labels))
 
-    times = take_turns({"block": with_block, "peer": with_no_sync}, rounds)
-    for ours, theirs in zip(model.parameters(), peer.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-4)
-    say(f"{name}, batch_across over DistributedDataParallel: {ratio(times, 'block', 'peer')}")
+    ways: dict[str, Callable[[], None]] = {
+        "batch_across": lambda: in_block(model, dist.group.WORLD),
+        "the wrapper in a block": lambda: in_block(wrapped, None),
+    }
+    times = take_turns(ways | {"peer": with_no_sync}, rounds)
+    for way, net in zip(ways, (model, wrapped), strict=True):
+        for ours, theirs in zip(net.parameters(), peer.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-4)
+        say(f"{name}, {way} over DistributedDataParallel: {ratio(times, way, 'peer')}")
+
+
+class Traffic(TorchDispatchMode):
+    """Counts the bytes that FSDP's own collectives bring from the other processes."""
+
+    gathered = reduced = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "allgather" in func.name():
+            self.gathered += args[1].nbytes * (PROCESSES - 1)
+        elif "reduce_scatter" in func.name():
+            self.reduced += args[0].nbytes * (PROCESSES - 1)
+        return func(*args, **(kwargs or {}))
+
+
+def time_sharded(rounds: int) -> None:
+    """Sixteen layers. The peer reshards after each micro-batch, and so holds as few weights."""
+    torch.manual_seed(0)
+    layers = [nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(16)]
+    model, x = nn.Sequential(*layers), torch.randn(128, 1024).roll(dist.get_rank(), 1)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    mesh = init_device_mesh("cpu", (PROCESSES,))
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh)
+
+    def step(rows: Tensor, share: int = 1) -> None:
+        torch.autograd.backward(model(rows).square().mean() / share)
+
+    def accumulate() -> None:
+        model.zero_grad()
+        for rows in x.chunk(MICRO_BATCHES):
+            step(rows, MICRO_BATCHES)
+
+    budgeted = wb.wrap(step, int(0.85 * weights), micro_batch=len(x) // MICRO_BATCHES)
+
+    def in_block() -> None:
+        model.zero_grad()
+        budgeted(x)
+
+    times = take_turns({"block": in_block, "peer": accumulate}, rounds)
+    theirs = [copy.deepcopy(parameter.grad) for parameter in model.parameters()]
+    with (traffic := Traffic()):  # type: ignore[no-untyped-call]
+        accumulate()
+    in_block()
+    for parameter, gradient in zip(model.parameters(), theirs, strict=True):
+        torch.testing.assert_close(parameter.grad, gradient, rtol=1e-3, atol=1e-7)
+    report = budgeted.report
+    assert report is not None
+    say(f"Sharded, a block over FSDP2 with accumulation: {ratio(times, 'block', 'peer')}")
+    say(f"  weights {weights / MIB:.1f} MiB, the block's peak {report.peak_bytes / MIB:.1f} MiB")
+    say(f"  FSDP2 gathers {traffic.gathered / MIB:.1f} MiB and reduces {traffic.reduced / MIB:.1f}")
+    say(f"  the block receives {report.collective_bytes / MIB:.1f} MiB for both")
 
 
 def count_collectives() -> None:
@@ -175,6 +236,8 @@ def run(rank: int, folder: str, args: argparse.Namespace) -> None:
     if args.only in (None, "plain"):
         time_plain("MLP", mlp(), torch.randn(4096, 784), args.rounds)
         time_plain("Transformer", Tagger(), torch.randint(1000, (64, 128)), args.rounds)
+    if args.only in (None, "sharded"):
+        time_sharded(args.rounds)
     if args.only in (None, "collectives"):
         count_collectives()
     dist.destroy_process_group()
@@ -183,7 +246,7 @@ def run(rank: int, folder: str, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", choices=["maml", "plain", "collectives"])
+    parser.add_argument("--only", choices=["maml", "plain", "sharded", "collectives"])
     parser.add_argument("--imagine", type=int, metavar="PROCESSES")
     args = parser.parse_args()
     if args.rounds < 1 or (args.imagine is not None and args.imagine < 1):

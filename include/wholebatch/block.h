@@ -31,6 +31,17 @@ struct Batched {
   std::string name = "a tensor";
 };
 
+/// This process's part of a weight that is divided along `dim` among `count` processes in a row.
+struct Shard {
+  at::Tensor local;
+  /// Of the whole weight.
+  std::vector<int64_t> sizes;
+  int64_t dim = 0;
+  int64_t count = 1;
+  /// The same on all processes.
+  std::string name;
+};
+
 struct BlockParts;
 
 /// Not thread-safe: the front end serialises the calls of autograd's threads.
@@ -77,6 +88,22 @@ class Block {
   /// Call before `.grad` or `.data` is assigned, so that `abort` can undo it.
   void remember_grad(const at::Tensor& tensor);
   void remember_data(const at::Tensor& tensor);
+
+  // For the wrappers of a parallel model. All processes of the group must make these calls alike.
+
+  /// From now on the group's other processes hear of a failure. With `is_assembled`, they have all
+  /// made this call, and the block ends on all or on none. Only the first group counts.
+  void join(c10d::ProcessGroup& group, bool is_assembled);
+  /// Gives the tensors the values that they have on rank 0.
+  void broadcast(const std::vector<at::Tensor>& tensors);
+  /// Computes the gradients, and replaces each by its mean over the processes.
+  void average_gradients(const std::vector<at::Tensor>& parameters);
+  /// The whole weight. It is gathered when a plan needs it, and may be dropped and gathered again.
+  at::Tensor unshard(const Shard& shard, at::ScalarType dtype, at::Device device);
+  /// Takes the gradients off these whole weights, of which some may be undefined. Returns this
+  /// process's shard of the sum of each over the processes, or nothing if none has a gradient.
+  std::vector<at::Tensor> reshard_gradients(const std::vector<Shard>& shards,
+                                            const std::vector<at::Tensor>& wholes);
 
   /// The first BudgetError that any call has thrown. The step has then skipped some of its work, so
   /// `commit` and `rehearse` throw it again.

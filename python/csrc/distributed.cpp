@@ -4,7 +4,10 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/reducer.hpp>
 
+#include "dist/reducer.h"
+#include "wholebatch/block.h"
 #include "wholebatch/distributed.h"
 #include "wholebatch/errors.h"
 
@@ -29,6 +32,14 @@ std::exception_ptr failure_of(py::handle error) {
 
 void bind_distributed(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
+  py::class_<Shard>(module, "Shard")
+      .def(py::init<at::Tensor, std::vector<int64_t>, int64_t, int64_t, std::string>());
+  py::class_<dist::ReducerPause>(module, "ReducerPause")
+      .def(py::init<std::shared_ptr<c10d::Reducer>>(), py::arg("reducer").none(false))
+      .def("begin_backward", &dist::ReducerPause::begin_backward)
+      .def("saw_gradient", &dist::ReducerPause::saw_gradient)
+      .def("used_flags", &dist::ReducerPause::used_flags)
+      .def("end", &dist::ReducerPause::end);
   module.def("average_gradients", distributed::average_gradients, unlocked);
   module.def("average_buffers", distributed::average_buffers, unlocked);
   module.def("broadcast", distributed::broadcast, unlocked);

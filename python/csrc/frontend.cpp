@@ -23,7 +23,10 @@ void PythonFrontend::intercept(const std::function<void()>& body) {
 }
 
 void PythonFrontend::run_unlocked(const std::function<void()>& body) {
-  const py::gil_scoped_release release;
+  std::optional<py::gil_scoped_release> release;
+  if (PyGILState_Check() != 0) {
+    release.emplace();
+  }
   body();
 }
 

@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <mutex>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "calls.h"
 #include "distributed.h"
@@ -107,6 +108,17 @@ std::vector<at::Tensor> split(
   return (*Engine::Turn(engine)).split(std::move(members));
 }
 
+std::vector<at::Tensor> reshard_gradients(
+    Engine& engine, const std::vector<std::pair<Shard, std::optional<at::Tensor>>>& weights) {
+  std::vector<Shard> shards;
+  std::vector<at::Tensor> wholes;
+  for (const auto& [shard, whole] : weights) {
+    shards.push_back(shard);
+    wholes.push_back(whole.value_or(at::Tensor()));
+  }
+  return (*Engine::Turn(engine)).reshard_gradients(shards, wholes);
+}
+
 py::object error_of(const BudgetError& error) {
   const py::object type = py::module_::import("wholebatch._errors").attr("BudgetError");
   return type(error.what(), error.needed_bytes(), error.budget_bytes());
@@ -178,6 +190,11 @@ PYBIND11_MODULE(_C, module) {
       .def("prepare_write", in_turn(&Block::prepare_write))
       .def("prepare_resize", in_turn(&Block::prepare_resize))
       .def("set_runs_at_once", in_turn(&Block::set_runs_at_once))
+      .def("join", in_turn(&Block::join))
+      .def("broadcast", in_turn(&Block::broadcast))
+      .def("average_gradients", in_turn(&Block::average_gradients))
+      .def("unshard", in_turn(&Block::unshard))
+      .def("reshard_gradients", reshard_gradients)
       .def("refusal",
            [](Engine& engine) -> py::object {
              const std::optional<BudgetError> refusal = (*Engine::Turn(engine)).refusal();

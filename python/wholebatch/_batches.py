@@ -48,13 +48,7 @@ class Settings:
         self._parallel = parallel
 
     def parallel(self, processes: int) -> Parallel:
-        """The way in which the processes share a training step, or None if there is only one."""
-        if processes > 1 and self._parallel is None:
-            raise ValueError(
-                f"wholebatch: training runs in {processes} processes, so wrap needs to know how "
-                'they share a step. Pass parallel="batch" to join their rows into one batch, or '
-                'parallel="tasks" to give each its own loss and average the gradients.'
-            )
+        """The way in which the processes share a training step. None leaves that to the host."""
         if processes > 1 and self._parallel == "batch" and not self.enabled:
             raise ValueError(
                 'wholebatch: parallel="batch" joins the rows in a block, and enabled=False opens '

@@ -18,6 +18,8 @@ from ._extension import _C
 from ._groups import announcing, checked_group
 from ._limits import Memory, checked_memory, checked_micro_batch
 from ._modes import DispatchMode, FunctionMode, Hooks, active_mode, has_gradient_hooks
+from ._parallel import Wrappers, patches
+from ._parallel.team import Team, find_site
 from ._report import Report, report_of
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ class _Session:
         self.has_peers = self.modes[0].has_peers = self.group is not None
         self.engine = _C.Engine(owner._options, Hooks(self.modes[0]))
         self.journal = _journal.Journal()
+        self.wrappers = Wrappers(Team(self.engine, self.group, find_site(Hooks.is_library)))
         self.has_started = False
         self.has_failed = False
 
@@ -48,34 +51,39 @@ class _Session:
         _modes.sweep()
         _thread.session = self
         _wrappers.stop_compiling(self)
+        patches.install(self, _current_wrappers)
         self.modes[0].journal = self.journal
         for mode in self.modes:
-            mode.engine = self.engine
+            mode.engine, mode.wrappers = self.engine, self.wrappers
         _modes.push(self.modes)
         self.has_started = True
 
     def disconnect(self) -> None:
         self.modes[0].journal = None
         for mode in self.modes:
-            mode.engine = None
+            mode.engine = mode.wrappers = None
 
     def leave(self) -> None:
         self.disconnect()
         if _thread.session is self:
             _thread.session = None
         _modes.sweep()
+        self.wrappers.close()
+        patches.remove(self)
         _wrappers.resume_compiling(self)
 
     def finish(self, rehearsal: bool) -> _C.Report:
         for tensor in self.journal.state():
-            self.engine.keep(tensor)
+            _keep_parts(self.engine, tensor)
         try:
-            return self.engine.finish(rehearsal)
+            report = self.engine.finish(rehearsal)
         except BaseException as error:
             # The engine adds this to its own errors, and cannot to one such as Ctrl-C.
             if self.engine.is_partly_applied() and "partly applied" not in str(error):
                 error.add_note("wholebatch: with atomic=False, this step was partly applied.")
             raise
+        self.wrappers.team.note_success()
+        return report
 
     def raise_lost_refusal(self, error: BaseException | None) -> None:
         """Code that catches a BudgetError often fails later, for want of what was refused."""
@@ -89,12 +97,23 @@ class _Session:
         self.has_failed |= self.engine.is_open()
         if self.has_failed:
             try:
+                self.wrappers.undo()
                 self.journal.undo()
             finally:
                 self.engine.abort(error)
             self.journal.remove_dead_members()
-            if self.group is not None and error is not None:
-                error.add_note(f"wholebatch: this was raised on rank {self.group.rank()}.")
+            if (group := self.wrappers.team.group) is not None and error is not None:
+                error.add_note(f"wholebatch: this was raised on rank {group.rank()}.")
+
+
+def _keep_parts(engine: _C.Engine, tensor: Any) -> None:
+    """A subclass such as DTensor has its data in other tensors."""
+    engine.keep(tensor)
+    if hasattr(tensor, "__tensor_flatten__"):
+        for part in _trees.tensors(
+            [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        ):
+            _keep_parts(engine, part)
 
 
 class _Thread(threading.local):
@@ -118,6 +137,11 @@ def _current_engine() -> _C.Engine | None:
 def _current_journal() -> _journal.Journal | None:
     block = _open_session() or active_mode()
     return None if block is None else block.journal
+
+
+def _current_wrappers() -> Wrappers | None:
+    block = _open_session() or active_mode()
+    return None if block is None else block.wrappers
 
 
 def _spans_processes() -> bool:
@@ -368,7 +392,7 @@ def keep(tree: Tree, device: torch.device | str | None = None) -> Tree:
     if device is not None:
         tree = _trees.map_tensors(lambda tensor: tensor.to(device), tree)
     for tensor in _trees.tensors(tree):
-        engine.keep(tensor)
+        _keep_parts(engine, tensor)
     return tree
 
 

@@ -24,9 +24,9 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import _wrappers
 from ._extension import _C
 from ._journal import Journal
+from ._parallel import Wrappers
 from ._trees import map_tensors, tensors
 
 Function = Callable[..., Any]
@@ -36,6 +36,7 @@ class DispatchMode(TorchDispatchMode):
     #: None where calls pass through: after the block, and in a forked process.
     engine: _C.Engine | None = None
     journal: Journal | None = None
+    wrappers: Wrappers | None = None
     has_peers = False
 
     @classmethod
@@ -49,7 +50,8 @@ class DispatchMode(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if self.engine is None:
+        # DTensor finds its results' shapes by running operators on fake tensors.
+        if self.engine is None or _fake_mode() is not None:
             return func(*args, **(kwargs or {}))
         if types and any(kind.__torch_dispatch__ is not _PLAIN for kind in types):  # type: ignore[attr-defined]
             return NotImplemented  # A tensor subclass unwraps itself, and then comes back here.
@@ -57,6 +59,7 @@ class DispatchMode(TorchDispatchMode):
 
 
 _PLAIN = Tensor.__torch_dispatch__
+_fake_mode = functools.partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
 
 
 def active_mode() -> DispatchMode | None:
@@ -105,6 +108,7 @@ class Hooks:
 
 class FunctionMode(TorchFunctionMode):
     engine: _C.Engine | None = None
+    wrappers: Wrappers | None = None
 
     def __init__(self, draws_as_torch: bool) -> None:
         self._draws_as_torch = draws_as_torch
@@ -126,7 +130,7 @@ class FunctionMode(TorchFunctionMode):
         if (engine := self.engine) is None:
             return func(*args, **kwargs)
         if func in _RUN_USER_CODE:
-            with self:
+            with self, self._around(func):
                 return _skipping_modes(func, types, args, kwargs)
         if isinstance(func, HigherOrderOperator) and func is not custom_function_call:
             from . import _higher_order  # Few steps need what it imports.
@@ -139,6 +143,12 @@ class FunctionMode(TorchFunctionMode):
         if _is_foreign(func) and func not in self._followed:
             return self._call_foreign(engine, func, types, args, kwargs)
         return func(*args, **kwargs)
+
+    def _around(self, func: Function) -> contextlib.AbstractContextManager[None]:
+        is_backward = func is torch.autograd.backward or func is torch.autograd.grad
+        if is_backward and self.wrappers and torch._C._current_graph_task_id() == -1:
+            return self.wrappers.backward()
+        return contextlib.nullcontext()
 
     def _call_foreign(
         self,
@@ -537,7 +547,6 @@ _HANDLERS: dict[Function, Function] = {
     Tensor.sum: _sum,
     _descriptors.grad.__get__: _get_grad,
     _descriptors.data.__set__: _set_data,
-    torch.ops.profiler._record_function_enter_new: _wrappers.enter_region,
 }
 
 #: A mode is off while its handler runs. These run hooks, or read data, and need it on.

@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _trees
 from ._budget import keep
+from ._joined import from_all
 from ._outcomes import matches
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's shard of a DTensor, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 class _Saved(NamedTuple):
@@ -28,7 +37,8 @@ class _Saved(NamedTuple):
 class Start:
     """The state that every run starts from: tensors, module members, optimizers and generators."""
 
-    def __init__(self, model: Any, args: tuple[Any, ...]) -> None:
+    def __init__(self, model: Any, args: tuple[Any, ...], group: "ProcessGroup | None") -> None:
+        self._draws = None if group is None else from_all(_generator_states(), group)[0]
         roots = [
             leaf for _, leaf in _trees.leaves((model, args), "") if isinstance(leaf, nn.Module)
         ]
@@ -40,7 +50,9 @@ class Start:
         ]
         self._tables = [(table, dict(table)) for table in tables]
         self._saved = {
-            id(t): _Saved(t, t.data, t.detach().clone(), t.grad if t.is_leaf else None)
+            id(t): _Saved(
+                t, local(t).data, local(t).detach().clone(), t.grad if t.is_leaf else None
+            )
             for t in _trees.tensors((model, args))
         }
         self._optimizers: dict[Optimizer, dict[Any, Any]] = {}
@@ -54,6 +66,10 @@ class Start:
         """Whatever the body does to the state is undone after it."""
         with _same_draws(), register_optimizer_step_pre_hook(self._before_step):
             try:
+                if self._draws is not None:
+                    torch.set_rng_state(self._draws[0])
+                    for state in self._draws[1:]:
+                        torch.cuda.set_rng_state(state)
                 for saved in self._saved.values():
                     if saved.grad is not None:
                         saved.tensor.grad = saved.grad.detach().clone()
@@ -97,7 +113,14 @@ class Start:
             if memory.layout == torch.strided and not matches(memory, values).all():
                 memory.copy_(values)
             if tensor.is_leaf and not tensor.is_inference():
-                tensor.data, tensor.grad = memory, grad
+                local(tensor).data, tensor.grad = memory, grad
+
+
+def _generator_states() -> list[Tensor]:
+    return [
+        torch.get_rng_state(),
+        *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []),
+    ]
 
 
 @contextlib.contextmanager

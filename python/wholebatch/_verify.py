@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import _trees, _wrappers
+from ._joined import JoinedBatch, from_all
 from ._limits import Memory
 from ._outcomes import NUDGE, Outcome, beyond, full_precision, judge, tolerance_of, unexplained
 from ._report import Report
-from ._start import Start
-from ._wrap import plan, wrap
+from ._start import Start, local
+from ._wrap import plan, with_dims, wrap
 
 
 class _Precision(TorchFunctionMode):
@@ -85,7 +86,7 @@ def _outcome(result: Any, model: Any, args: tuple[Any, ...], start: Start) -> Ou
         if isinstance(leaf, Tensor) and leaf.is_leaf
     ]
     return {
-        path: leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
+        path: local(leaf).detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
         for path, leaf in (*_named(result, "result"), *grads, *state)
     }
 
@@ -96,8 +97,9 @@ def _nudge(model: Any, share: float) -> None:
         if tensor.is_floating_point() and (
             tensor.requires_grad or isinstance(tensor, nn.Parameter)
         ):
-            noise = torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
-            tensor.data.addcmul_(tensor.data, noise, value=share)
+            data = local(tensor).data
+            noise = torch.randn(data.shape, generator=generator, device="cpu").to(data)
+            data.addcmul_(data, noise, value=share)
 
 
 def _check_arguments(model: Any, options: dict[str, Any]) -> None:
@@ -110,11 +112,6 @@ def _check_arguments(model: Any, options: dict[str, Any]) -> None:
         raise ValueError(
             "wholebatch.verify: the model has lazy parameters, so it has no state to start from "
             "yet. Call it once first."
-        )
-    if options.get("batch_across") is not None:
-        raise ValueError(
-            "wholebatch.verify: plain PyTorch cannot join the rows of several processes, so there "
-            "is nothing to compare with. Leave out `batch_across`, and verify in one process."
         )
     if not options.get("enabled", True) or options.get("random", "torch") != "torch":
         raise ValueError(
@@ -143,6 +140,8 @@ def verify(
         model: All that the step trains: a module, or a tree of modules and tensors.
         memory: As for `wrap`, and so are the other options. Random draws are PyTorch's own, and
             are held whole. With neither `memory` nor `micro_batch`, the batch is cut in three.
+            With `batch_across`, all processes make the call with their own rows as `args`. Each
+            runs plain PyTorch on all rows, from rank 0's generators, and all raise or none.
 
     Returns:
         The block's report.
@@ -161,14 +160,19 @@ def verify(
     wrap(fn, memory, in_dims=in_dims, **options)  # Reports a bad option before anything runs.
     _check_arguments(model, options)
     options["random"] = "torch"
-    start, precision = Start(model, args), _Precision()
+    group = options.get("batch_across")
+    joined = None if group is None else JoinedBatch(with_dims(fn, in_dims, args, {}), group)
+    start, precision = Start(model, args, group), _Precision()
+
+    def from_each(value: Any) -> list[Any]:
+        return [value] if group is None else from_all(value, group)
 
     def run_plain(*, nudge: float = 0, wide_sums: bool = False) -> Outcome:
         with start.trial(), full_precision(), _wrappers.uncompiled():
             if nudge:
                 _nudge(model, nudge)
             with _WideSums() if wide_sums else contextlib.nullcontext():
-                result = fn(*args)
+                result = fn(*(args if joined is None else joined.arguments()))
             return _outcome(result, model, args, start)
 
     expected = run_plain()
@@ -180,11 +184,18 @@ def verify(
         step = wrap(precision.watching(fn), memory, in_dims=in_dims, **options)
         actual = _outcome(step(*args), model, args, start)
 
-    tolerance = precision.tolerance
+    tolerance = max(from_each(precision.tolerance))
     gaps = beyond(actual, expected, tolerance)
-    if gaps and tolerance >= tolerance_of(torch.float32):
+    if tolerance >= tolerance_of(torch.float32) and any(from_each(bool(gaps))):
         gaps = unexplained(gaps, actual, expected, run_plain(wide_sums=True), tolerance)
-    if gaps:
-        judge(gaps, actual, expected, run_plain(nudge=NUDGE * tolerance), tolerance)
+    if any(from_each(bool(gaps))):
+        nudged, fault = run_plain(nudge=NUDGE * tolerance), None
+        try:
+            if gaps:
+                judge(gaps, actual, expected, nudged, tolerance)
+        except AssertionError as error:
+            fault = str(error) + ("" if group is None else f" This is on rank {group.rank()}.")
+        if fault := next(filter(None, from_each(fault)), None):
+            raise AssertionError(fault)
     assert step.report is not None
     return step.report

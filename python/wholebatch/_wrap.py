@@ -33,9 +33,10 @@ def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
 
 
-def _call_split(
-    fn: Callable[..., Result], in_dims: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Result:
+def with_dims(
+    fn: Callable[..., Any], in_dims: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, tuple[Any, Any]]:
+    """Each argument with its `dim`, by name. The positional ones come first."""
     names = _argument_names(fn, len(args))
     arguments = dict(zip(names, args, strict=True)) | kwargs
     if isinstance(in_dims, Mapping):
@@ -54,8 +55,15 @@ def _call_split(
         dims = dict(zip(_argument_names(fn, len(in_dims)), in_dims, strict=True))
     else:
         dims = dict.fromkeys(arguments, in_dims)
-    batch = split_together({name: (value, dims.get(name, 0)) for name, value in arguments.items()})
-    return keep(fn(*(batch[name] for name in names), **{name: batch[name] for name in kwargs}))
+    return {name: (value, dims.get(name, 0)) for name, value in arguments.items()}
+
+
+def _call_split(
+    fn: Callable[..., Result], in_dims: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Result:
+    batch = split_together(with_dims(fn, in_dims, args, kwargs))
+    positional = list(batch.values())[: len(args)]
+    return keep(fn(*positional, **{name: batch[name] for name in kwargs}))
 
 
 def wrap(

@@ -1,56 +1,18 @@
-"""What a block does about PyTorch's own wrappers of a model: compiled, transformed or parallel."""
+"""What a block does about PyTorch's own wrappers of a function: compiled or transformed."""
 
 import contextlib
-import inspect
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._dynamo import eval_frame
 
-_DDP = (
-    "wholebatch: a DistributedDataParallel wrapper cannot run in a block, because it sends "
-    "gradients from other threads during backward(), before a block has computed them. Call "
-    "model.module in the block. Then either pass batch_across=torch.distributed.group.WORLD, or "
-    "call wholebatch.distributed.average_gradients(model.parameters()) after the block."
-)
-_FSDP = (
-    "wholebatch: an FSDP model cannot run in a block, because it frees each layer's weights after "
-    "use, and a block needs them for every micro-batch. Use an unsharded model, or pass "
-    "enabled=False."
-)
-_DATA_PARALLEL = (
-    "wholebatch: a block budgets one device, but this DataParallel wrapper spreads the batch over "
-    "{count}. Call model.module in the block."
-)
 _INSIDE_COMPILED = (
     "wholebatch: a block cannot be opened inside a function that torch.compile runs. Open it "
     "around the call instead, as in wholebatch.wrap(torch.compile(step))."
 )
-
-
-def enter_region(_engine: object, func: Callable[..., Any], label: str, *args: Any) -> Any:
-    """Opens a region of the profiler, unless it is the forward pass of a parallel wrapper.
-
-    Each wrapper opens one before it changes anything. A global module hook would also find them,
-    but would slow every module of every thread, and make `torch.compile` warn.
-    """
-    if label == "DistributedDataParallel.forward":
-        raise RuntimeError(_DDP)
-    if label.startswith(("FullyShardedDataParallel.forward", "FSDP::")):
-        raise RuntimeError(_FSDP)
-    if label == "DataParallel.forward" and (count := _replicas_of_caller()) > 1:
-        raise RuntimeError(_DATA_PARALLEL.format(count=count))
-    return func(label, *args)
-
-
-def _replicas_of_caller() -> int:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not nn.DataParallel.forward.__code__:
-        frame = frame.f_back
-    return 0 if frame is None else len(frame.f_locals["self"].device_ids)
 
 
 def check_splittable(tensor: Tensor, path: str) -> None:

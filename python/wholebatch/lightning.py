@@ -38,12 +38,14 @@ def wrap(
     plain Lightning.
 
     Args:
-        trainer: A `Trainer` on one device, or with a DDP strategy.
+        trainer: A `Trainer` on one device, with a DDP strategy, or with a `ModelParallelStrategy`
+            whose model is sharded by `fully_shard`.
         memory: As for `budget`, and so are the other options.
         in_dims: The batch axis of the batch's tensors, as the `dim` of `split`. With None the step
             calls `split` itself.
-        parallel: How several processes share a training step. "batch" joins their rows into one
-            batch. "tasks" gives each its own loss, and averages the gradients.
+        parallel: How several processes share a training step. None gives what the strategy would
+            compute. "batch" joins their rows into one batch. "tasks" gives each its own loss, and
+            averages the gradients and the running statistics.
         weight: For "tasks", a function from a process's batch to its weight in the average, such
             as its number of tasks. Without it all weigh the same.
 
@@ -77,12 +79,20 @@ class _Adapter:
     def install(self, strategies: Any) -> None:
         strategy = self.trainer.strategy
         is_ddp = isinstance(strategy, strategies.DDPStrategy)
-        is_plain = is_ddp or isinstance(strategy, strategies.SingleDeviceStrategy)
-        if not is_plain or strategy.handles_gradient_accumulation:  # DeepSpeed counts as DDP.
+        is_sharded = isinstance(strategy, getattr(strategies, "ModelParallelStrategy", ()))
+        is_known = is_ddp or is_sharded or isinstance(strategy, strategies.SingleDeviceStrategy)
+        if not is_known or strategy.handles_gradient_accumulation:  # DeepSpeed counts as DDP.
             raise ValueError(
-                f"wholebatch.lightning.wrap: {type(strategy).__name__} cannot run under a budget, "
-                'which needs the whole model in each process. Use one device, or strategy="ddp".'
+                f"wholebatch.lightning.wrap: {type(strategy).__name__} cannot run under a budget. "
+                'Use one device, strategy="ddp", or a ModelParallelStrategy with fully_shard.'
             )
+        if is_sharded and self.parallel == "tasks":
+            if self.weight is not None:
+                raise ValueError(
+                    "wholebatch.lightning.wrap: fully_shard gives all processes the same weight. "
+                    "Leave out weight, and scale each process's loss instead."
+                )
+            self.parallel = None
         _hosts.add_report(self.trainer)
         if is_ddp:
             _hosts.override(strategy, "configure_ddp", self._configure_ddp)
@@ -93,9 +103,11 @@ class _Adapter:
         for name in ("validation_step", "test_step", "predict_step"):
             _hosts.override(strategy, name, self._evaluation_step)
 
-    def _configure_ddp(self, _configure: Method) -> None:
-        """Makes the replicas equal, and leaves out the DistributedDataParallel wrapper."""
+    def _configure_ddp(self, configure: Method) -> None:
+        """With `parallel`, makes the replicas equal, and leaves out the wrapper."""
         if self.parallel is None:
+            if self.trainer.world_size > 1:
+                configure()
             return
         strategy = self.trainer.strategy
         if self.parallel == "batch" and strategy._layer_sync:  # The block's BatchNorm is global.

@@ -1,6 +1,6 @@
 """Gradient-based meta-learning in learn2learn's idiom.
 
-This module is plain PyTorch. It behaves the same inside and outside a `budget` block.
+It behaves the same inside and outside a `budget` block.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import _rnn
+from ._parallel import learners
 
 __all__ = ["MAML"]
 
@@ -116,10 +117,15 @@ class MAML(nn.Module):
         Only the parameters that `adapt` changes are copied. The others are shared, and so are
         buffers, so a learner's forward pass moves the model's running statistics. An option that
         is not `None` replaces this model's in the learner.
+
+        If the model is a `DistributedDataParallel`, or this module lies in one, each `backward()`
+        through a learner averages the gradients over the processes, except under `no_sync()`.
         """
         sources = [*self._adapted().values(), *self.module.buffers()]
         with torch.enable_grad():
             copies = {id(tensor): tensor.clone() for tensor in sources if tensor.requires_grad}
+        if not self._is_learner:
+            learners.average_outer_gradient(self, copies.values())
         learner = _copy_structure(self, {})
         _replace_tensors(learner.module, copies)
         learner._is_learner = True
@@ -259,6 +265,8 @@ def _copy_structure(module: _ModuleT, memo: dict[int, Any]) -> _ModuleT:
     copy: _ModuleT | None = memo.get(id(module))
     if copy is not None:
         return copy
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return memo.setdefault(id(module), learners.Unwrapped(_copy_structure(module.module, memo)))  # type: ignore[no-any-return]
     copy = memo[id(module)] = object.__new__(type(module))
     state = vars(copy)
     for name, value in vars(module).items():

@@ -2,21 +2,18 @@
 
 import contextlib
 import copy
-import functools
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from . import _hosts, distributed
 from ._batches import Parallel, Settings, split_each
 from ._budget import budget, keep
 from ._hosts import Method
 from ._limits import Memory
-from ._trees import map_tensors
 
 __all__ = ["wrap"]
 
@@ -26,8 +23,6 @@ Trainer = TypeVar("Trainer")
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
 #: The losses of GRPO that divide by the tokens of all the batches of an update.
 _COUNTING_LOSSES = ("cispo", "dapo", "vespo")
-#: The methods of the accelerator by which TRL's losses share their metrics between processes.
-_COLLECTIVES = ("gather", "reduce", "pad_across_processes")
 
 
 def wrap(
@@ -50,9 +45,10 @@ def wrap(
         memory: As for `budget`, and so are the other options.
         in_dims: The batch axis of all inputs, or a mapping from their names, with None for an
             input that has no batch. An input that it leaves out is split along 0.
-        parallel: How several processes share a step. "batch" pads their rows to a common length
-            and joins them into one batch. "tasks" gives each its own loss, and averages the
-            gradients.
+        parallel: How several processes share a step. None gives what the Trainer would compute,
+            under DDP or FSDP2. "batch" pads their rows to a common length and joins them into one
+            batch. "tasks" gives each its own loss, and averages the gradients and the running
+            statistics.
 
     >>> import transformers, wholebatch as wb
     >>> trainer = transformers.Trainer(model, args, train_dataset=data)  # doctest: +SKIP
@@ -72,10 +68,13 @@ def wrap(
 
 class _Adapter:
     def __init__(self, trainer: Any, settings: Settings) -> None:
-        if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        self.is_sharded = trainer.is_fsdp_enabled
+        if trainer.is_deepspeed_enabled or (
+            self.is_sharded and not getattr(trainer.accelerator, "is_fsdp2", False)
+        ):
             raise ValueError(
-                "wholebatch.transformers.wrap: DeepSpeed and FSDP cannot run under a budget, which "
-                "needs the whole model in each process. Leave them out of the TrainingArguments."
+                "wholebatch.transformers.wrap: DeepSpeed and the first version of FSDP cannot run "
+                'under a budget. Leave them out, or shard with fsdp_config={"version": 2}.'
             )
         if trainer.args.n_gpu > 1:
             raise ValueError(
@@ -86,6 +85,8 @@ class _Adapter:
             )
         self.trainer, self.settings = trainer, settings
         self.parallel = settings.parallel(trainer.accelerator.num_processes)
+        if self.is_sharded and self.parallel == "tasks":
+            self.parallel = None  # That is what FSDP does.
         self.trl_classes = [
             kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")
         ]
@@ -93,7 +94,7 @@ class _Adapter:
             raise ValueError(
                 f"wholebatch.transformers.wrap: the loss of TRL's {self.trl_classes[0].__name__} "
                 'is written for the rows of one process, so parallel="batch" cannot join them. '
-                'Pass parallel="tasks", which gives the result of plain TRL in several processes.'
+                "Leave parallel out, for the result of plain TRL in several processes."
             )
         # Such a trainer is given prompts, and makes the step's batch from them.
         self.generates = any("_prepare_inputs" in vars(kind) for kind in self.trl_classes)
@@ -118,7 +119,11 @@ class _Adapter:
         evaluation_mode: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """Makes the replicas equal, and leaves out the DistributedDataParallel wrapper."""
+        """With `parallel`, makes the replicas equal, and leaves out DistributedDataParallel."""
+        if self.is_sharded or (
+            self.parallel is None and self.trainer.accelerator.num_processes > 1
+        ):
+            return prepare(model, *args, evaluation_mode=evaluation_mode, **kwargs)
         model = prepare(model, *args, evaluation_mode=True, **kwargs)
         if self.parallel is not None and not evaluation_mode:
             distributed.broadcast(model)
@@ -182,10 +187,6 @@ class _Adapter:
         with contextlib.ExitStack() as stack:
             if self.trl_classes and self.settings.enabled:
                 stack.enter_context(_untiled_head(self.trainer.model))
-                accelerator = self.trainer.accelerator
-                for name in _COLLECTIVES if self.parallel else ():
-                    collective = functools.partial(_unrecorded, getattr(accelerator, name))
-                    stack.enter_context(_hosts.replaced(accelerator, name, collective))
             with run:
                 yield
 
@@ -315,24 +316,6 @@ def _untiled_head(model: Any) -> Iterator[None]:
                 if hasattr(sys.modules.get(module), name):  # Not all releases have that head.
                     stack.enter_context(_hosts.replaced(sys.modules[module], name, value))
         yield
-
-
-def _unrecorded(collective: Method, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs a collective on copies that the block does not know, since other threads do its work."""
-
-    @contextlib.contextmanager
-    def outside() -> Iterator[None]:
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
-            yield
-
-    def copy_out(source: Tensor) -> Tensor:
-        values = source.tolist()
-        with outside():
-            return torch.tensor(values, dtype=source.dtype, device=source.device).view(source.shape)
-
-    operands = map_tensors(copy_out, tensor)
-    with outside():
-        return collective(operands, *args, **kwargs)
 
 
 def _padded_side(tensors: Mapping[str, Tensor]) -> str | None:

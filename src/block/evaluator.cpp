@@ -34,7 +34,7 @@ std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std
   std::optional<Read> read;
   std::vector<at::Tensor> data;
   for (bool may_leave_spares = true; !read;) {
-    forget_unreachable(values);
+    release_unreachable(values);
     read = plan_read(values, due, may_leave_spares);
     try {
       data = read ? launch(read->evaluation, cause, /*rehearse=*/false) : data;
@@ -50,7 +50,7 @@ std::vector<at::Tensor> Evaluator::read_and_hold(const Values& values, const std
                 [&](ir::NodeId id) { return std::ranges::binary_search(read->effects, id); });
   hold_results(*read, values.size(), data);
   data.resize(values.size());
-  const int64_t reachable = forget_unreachable({});
+  const int64_t reachable = std::ranges::count(release_unreachable(), true);
   if (!read->leaves_all && !read->spares.empty()) {
     held_.drop_spares(spare_room());
   }
@@ -68,7 +68,7 @@ std::vector<at::Tensor> Evaluator::read_once(const Values& values, const std::st
 Evaluator::Outcome Evaluator::finish_first(std::vector<Values> choices,
                                            std::span<const ir::NodeId> effects, bool rehearse) {
   const run::Relief none;
-  forget_unreachable({});
+  release_unreachable();
   const auto prepare_choice = [&](size_t choice) {
     Values roots = choices[choice];
     std::unordered_set<ir::ValueId> seen;
@@ -154,7 +154,7 @@ Values Evaluator::live() {
   return values;
 }
 
-int64_t Evaluator::forget_unreachable(const Values& also) {
+std::vector<bool> Evaluator::release_unreachable(const Values& also) {
   Values roots = live();
   roots.insert(roots.end(), also.begin(), also.end());
   for (const ir::NodeId effect : trace_.effects()) {
@@ -166,8 +166,11 @@ int64_t Evaluator::forget_unreachable(const Values& also) {
       reachable[own] = reachable[global];
     }
   }
+  for (const ir::ValueId id : shards_ != nullptr ? shards_->offered() : Values()) {
+    reachable[id] = true;
+  }
   trace_.inputs().retain(reachable);
-  return std::ranges::count(reachable, true);
+  return reachable;
 }
 
 void Evaluator::release_finished() {
@@ -175,7 +178,12 @@ void Evaluator::release_finished() {
     return;
   }
   const std::vector<record::Tracked*> all = storages_.all();
-  const Values renumbered = held_.compact_trace(values_of(all));
+  Values roots = shards_ != nullptr ? shards_->offered() : Values();
+  std::ranges::copy(values_of(all), std::back_inserter(roots));
+  const Values renumbered = held_.compact_trace(roots);
+  if (shards_ != nullptr) {
+    shards_->renumber(renumbered);
+  }
   for (record::Tracked* tracked : all) {
     for (record::Segment& segment : tracked->segments) {
       segment.value = renumbered[segment.value];

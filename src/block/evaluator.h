@@ -5,6 +5,7 @@
 #include "block/launcher.h"
 #include "block/selections.h"
 #include "dist/joint.h"
+#include "dist/team.h"
 
 namespace wholebatch {
 
@@ -24,6 +25,7 @@ class Evaluator final : private dist::Evaluations {
 
   /// With peers, what owes anything to the batch is computed together with them.
   void set_peers(dist::Peers* peers) { launcher_.set_peers(peers_ = peers); }
+  void set_team(dist::Team* team) { launcher_.set_remote(shards_ = &team->shards); }
 
   /// Computes `values` in mid-step. `due` gives the values that the block's exit would compute, in
   /// case they come cheaply now.
@@ -39,6 +41,9 @@ class Evaluator final : private dist::Evaluations {
   /// Drops the nodes that reads have finished with, if they are many. That changes the ids of all
   /// values, so call it only where none is at hand.
   void release_finished();
+  /// Drops the inputs and held values that nothing can reach any more. Returns for each value
+  /// whether something can.
+  std::vector<bool> release_unreachable(const Values& also = {});
   /// Returns whether there were any. See Note [Spares].
   bool drop_spares() { return held_.drop_spares(); }
 
@@ -88,9 +93,6 @@ class Evaluator final : private dist::Evaluations {
 
   /// The values that are still referred to, by any process.
   Values live();
-  /// Drops the inputs and held values that nothing can reach any more. Returns how many values can
-  /// be reached.
-  int64_t forget_unreachable(const Values& also);
 
   record::Trace& trace_;
   const Account& account_;
@@ -99,6 +101,7 @@ class Evaluator final : private dist::Evaluations {
   Selections selections_{trace_, held_};
   Launcher launcher_;
   dist::Peers* peers_ = nullptr;
+  dist::Shards* shards_ = nullptr;
   Targets targets_;
   bool has_finished_work_ = false;
   /// The most bytes that one read has left, of those that did not leave all.

@@ -81,9 +81,16 @@ std::shared_ptr<const plan::Plan> Launcher::plan_for(const Evaluation& evaluatio
 }
 
 bool Launcher::try_to_fit(Evaluation& evaluation) {
-  evaluation.plan = plan_for(evaluation, plan::Refusal::Quick);
-  return evaluation.limits.sharing != nullptr ? peers_->all_agree(evaluation.plan->fits)
-                                              : evaluation.plan->fits;
+  if (evaluation.limits.sharing == nullptr) {
+    evaluation.plan = plan_for(evaluation, plan::Refusal::Quick);
+    return evaluation.plan->fits;
+  }
+  const size_t count = plan::has_lean_forms(evaluation.step.graph) ? plan::kForms.size() : 1;
+  return std::ranges::any_of(std::span(plan::kForms).first(count), [&](plan::Form form) {
+    evaluation.limits.form = form;
+    evaluation.plan = plan_for(evaluation, plan::Refusal::Quick);
+    return peers_->all_agree(evaluation.plan->fits);
+  });
 }
 
 run::Bindings Launcher::bind(const passes::Extract& step) {
@@ -119,7 +126,7 @@ std::vector<at::Tensor> Launcher::execute(const Evaluation& evaluation,
   const auto with = [&](run::Exchange* exchange) {
     return run::execute(plan, bindings,
                         {account_.memory(), plan.spilled_bytes > 0 ? held_.spill() : nullptr,
-                         [&] { frontend_.poll(); }, exchange, deliver});
+                         [&] { frontend_.poll(); }, exchange, deliver, remote_});
   };
   if (evaluation.limits.sharing != nullptr) {
     return peers_->run(plan, account_.device(), with);
@@ -157,6 +164,10 @@ bool Launcher::shrink(Evaluation& evaluation) const {
 // repeated with a smaller plan. The sequence of plans is fixed, so the result is too.
 std::vector<at::Tensor> Launcher::launch(Evaluation& evaluation, const std::string& cause,
                                          bool rehearse) {
+  if (!evaluation.plan && evaluation.limits.sharing != nullptr &&
+      plan::has_lean_forms(evaluation.step.graph)) {
+    try_to_fit(evaluation);
+  }
   if (!evaluation.plan || !evaluation.plan->fits) {
     evaluation.plan = plan_for(evaluation, plan::Refusal::Explained);
   }

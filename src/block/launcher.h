@@ -21,6 +21,7 @@ class Launcher {
 
   /// With peers, what owes anything to the batch is computed together with them.
   void set_peers(dist::Peers* peers) { peers_ = peers; }
+  void set_remote(run::Remote* remote) { remote_ = remote; }
 
   /// Call before `limits_for`, so that what libraries keep for this step counts as spent.
   void claim_workspace(const ir::Graph& step) const;
@@ -52,6 +53,7 @@ class Launcher {
   Held& held_;
   Frontend& frontend_;
   dist::Peers* peers_ = nullptr;
+  run::Remote* remote_ = nullptr;
   bool has_delivered_ = false;
 };
 

@@ -15,6 +15,13 @@ struct BlockParts {
   BlockParts& operator=(const BlockParts&) = delete;
   ~BlockParts() { account.host_memory().set_idle_relief({}); }
 
+  /// Tells the parts that need it of a new `team`.
+  void introduce_team() {
+    evaluator.set_team(team.get());
+    reads.set_team(team.get());
+    account.set_owner(dist::rank_name(team->meetings.rank()));
+  }
+
   Options options;
   Frontend& frontend;
   Account account{options.memory};
@@ -22,11 +29,14 @@ struct BlockParts {
   /// Which leaves are still held depends on a process's own reads, and all must have one graph.
   record::Storages storages{trace, /*shares_leaves=*/options.batch_across == nullptr};
   record::Journal journal;
+  /// Null while the block knows of no other process.
+  std::unique_ptr<dist::Team> team =
+      options.batch_across != nullptr
+          ? std::make_unique<dist::Team>(*options.batch_across, trace, frontend)
+          : nullptr;
   /// Null without `batch_across`, as `batches` is.
   std::unique_ptr<dist::Peers> peers =
-      options.batch_across != nullptr
-          ? std::make_unique<dist::Peers>(*options.batch_across, trace, frontend)
-          : nullptr;
+      team ? std::make_unique<dist::Peers>(team->meetings, trace) : nullptr;
   Enforcer enforcer{account, trace, storages, frontend, /*may_overdraw=*/!peers, [this] {
                       return evaluator.drop_spares();
                     }};
@@ -49,7 +59,8 @@ inline BlockParts::BlockParts(Options chosen, Frontend& host)
   if (peers) {
     batches = std::make_unique<dist::GlobalBatches>(*peers, trace, storages, recorder);
     evaluator.set_peers(peers.get());
-    account.set_owner(dist::rank_name(peers->meetings().rank()));
+    team->is_assembled = true;
+    introduce_team();
   }
   account.host_memory().set_idle_relief([this] { return evaluator.drop_spares(); });
 }

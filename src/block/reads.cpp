@@ -27,4 +27,12 @@ void Reads::drew_at_once(std::span<const at::Tensor> results) {
   }
 }
 
+// It would wait for a process that has failed, or that needs this one's shards to get there.
+void Reads::before_collective(const rules::Call& call) {
+  if (team_ != nullptr && team_->is_assembled &&
+      dist::members_of(call.op().schema(), call.arguments()) == team_->meetings.channel().size()) {
+    team_->meetings.meet(dist::Topic::Collective);
+  }
+}
+
 }  // namespace wholebatch

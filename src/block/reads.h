@@ -21,6 +21,8 @@ class Reads final : public record::Runner {
         keeper_(keeper),
         peers_(peers) {}
 
+  void set_team(dist::Team* team) { team_ = team; }
+
   std::vector<at::Tensor> read(std::span<const ir::ValueId> values,
                                const std::string& cause) override;
   void use_device(at::Device device) override { account_.use_device(device); }
@@ -31,6 +33,8 @@ class Reads final : public record::Runner {
   void drew_by_counter() override { reporter_.note_counter_draw(); }
   void with_heap(int64_t bytes, const std::function<void()>& kernel) override;
   void drew_at_once(std::span<const at::Tensor> results) override;
+  void before_collective(const rules::Call& call) override;
+  void release_unreachable() override { evaluator_.release_unreachable(); }
   bool try_at_once(const std::string& name, c10::function_ref<void()> call) override {
     return enforcer_.try_at_once(name, call);
   }
@@ -44,6 +48,7 @@ class Reads final : public record::Runner {
   Evaluator& evaluator_;
   const Keeper& keeper_;
   dist::Peers* peers_;
+  dist::Team* team_ = nullptr;
 };
 
 }  // namespace wholebatch

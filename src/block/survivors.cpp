@@ -30,6 +30,23 @@ bool is_opaque(const Tracked& tracked, const ir::Graph& graph) {
   return any_value(tracked, [&](ir::ValueId id) { return graph.type(id).opaque; });
 }
 
+/// Whether it is a sharded weight in its whole form, which autograd holds as a leaf.
+bool is_remote(const Tracked& tracked, const ir::Graph& graph) {
+  return any_value(tracked, [&](ir::ValueId id) { return graph.producer(id).is_remote; });
+}
+
+/// For each value, whether computing it would take other processes' shards.
+std::vector<bool> find_remote_needs(const ir::Graph& graph) {
+  std::vector<bool> needs(graph.value_count());
+  for (ir::ValueId id = 0; id < graph.value_count(); ++id) {
+    const auto operands = graph.operands(graph.value(id).node);
+    needs[id] = !graph.value(id).is_known &&
+                (graph.producer(id).is_remote ||
+                 std::ranges::any_of(operands, [&](ir::ValueId other) { return needs[other]; }));
+  }
+  return needs;
+}
+
 }  // namespace
 
 Survivors find_survivors(record::Storages& storages, const record::Trace& trace,
@@ -56,7 +73,7 @@ Survivors find_survivors(record::Storages& storages, const record::Trace& trace,
       survivors.required.push_back(tracked);
     } else if (has_batch(*tracked, trace)) {
       survivors.optional.push_back(tracked);
-    } else {
+    } else if (!is_remote(*tracked, trace.graph())) {
       (pending_bytes(tracked) > budget / kShareOfBudget ? survivors.large : survivors.required)
           .push_back(tracked);
     }
@@ -72,11 +89,13 @@ Survivors find_survivors(record::Storages& storages, const record::Trace& trace,
 
 Survivors::Group find_constants(record::Storages& storages, const record::Trace& trace) {
   Survivors::Group constants = storages.live();
+  const std::vector<bool> needs_others = find_remote_needs(trace.graph());
   std::erase_if(constants, [&](const Tracked* tracked) {
     return tracked->segments.empty() || tracked->birth == Tracked::Birth::Before ||
            has_batch(*tracked, trace) || is_opaque(*tracked, trace.graph()) ||
-           any_value(*tracked,
-                     [&](ir::ValueId id) { return trace.descent(id) == record::Descent::Data; });
+           any_value(*tracked, [&](ir::ValueId id) {
+             return trace.descent(id) == record::Descent::Data || needs_others[id];
+           });
   });
   return constants;
 }

@@ -28,7 +28,9 @@ Evaluator::Outcome evaluate(BlockParts& parts, const std::vector<Survivors::Grou
   std::vector<Evaluator::Values> values;
   std::ranges::transform(choices, std::back_inserter(values), values_of);
   // Processes vote before anything is changed, so with peers a step is all or nothing in any case.
-  const bool delivers = !parts.options.atomic && !parts.peers;
+  // And others may ask for a shard until then.
+  const bool delivers =
+      !parts.options.atomic && !parts.peers && !(parts.team && parts.team->has_shards);
   return parts.evaluator.finish(std::move(values), rehearse,
                                 delivers ? targets_of(choices.back(), parts.trace) : Targets());
 }
@@ -61,8 +63,8 @@ void realise(BlockParts& parts, const std::vector<Survivors::Group>& choices, Ac
 
 Report report_of(BlockParts& parts) {
   Report report = parts.reporter.finish(parts.enforcer.graph_bytes());
-  if (parts.peers) {
-    const dist::Traffic traffic = parts.peers->meetings().channel().traffic();
+  if (parts.team) {
+    const dist::Traffic traffic = parts.team->meetings.channel().traffic();
     report.collectives = traffic.collectives;
     report.collective_bytes = traffic.bytes;
   }
@@ -74,6 +76,10 @@ void last_check(BlockParts& parts) {
   parts.reporter.warn_if_idle();
   parts.frontend.poll_now();
   if (!parts.peers) {
+    if (parts.team && parts.team->is_assembled) {
+      parts.team->meetings.meet(dist::Topic::Exit);
+      parts.team->meetings.close();
+    }
     return;
   }
   // In one process the result of `split` may be ignored, so this is an easy mistake.
@@ -109,7 +115,7 @@ void finish(BlockParts& parts, Action work) {
     });
   };
   try {
-    parts.peers ? parts.peers->meetings().announcing(checked_work) : checked_work();
+    parts.team ? parts.team->meetings.announcing(checked_work) : checked_work();
   } catch (...) {
     if (parts.evaluator.has_delivered()) {
       rethrow_as_partly_applied();
@@ -170,13 +176,16 @@ Report rehearse(BlockParts& parts) {
     evaluate(parts, parts.keeper.choices(), /*rehearse=*/true);
     last_check(parts);
   });
+  if (parts.team) {
+    parts.team->meetings.close();  // The abort that follows is no failure.
+  }
   return report_of(parts);
 }
 
 void roll_back(BlockParts& parts, const std::exception_ptr& cause) noexcept {
-  if (parts.peers) {
+  if (parts.team) {
     const std::optional<BudgetError>& refusal = parts.enforcer.refusal();
-    parts.peers->meetings().announce(refusal ? std::make_exception_ptr(*refusal) : cause);
+    parts.team->meetings.announce(refusal ? std::make_exception_ptr(*refusal) : cause);
   }
   parts.journal.undo();
   rescue_constants(parts);

@@ -87,7 +87,7 @@ void WholeValues::add(const ir::Graph& graph, const plan::Plan& plan, const Expl
     const bool is_made_whole = op.kind == Kind::Compute && !op.cut;
     if (slot.bytes < kLeastBytes ||
         (!is_made_whole && op.kind != Kind::Gather && op.kind != Kind::Total) ||
-        (is_made_whole && op.signature->patch_bytes > 0) ||
+        (is_made_whole && (op.signature->patch_bytes > 0 || op.signature->is_remote)) ||
         (op.kind != Kind::Gather && result_sizes.contains(slot.type().geometry.numel()))) {
       continue;
     }

@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <cstring>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "aten/internals.h"
@@ -189,6 +190,24 @@ std::vector<std::string> Channel::exchange(const std::string& message) {
     framed = framed.substr(sizeof(length), length_of(framed) - sizeof(length));
   }
   return all;
+}
+
+int64_t members_of(const c10::FunctionSchema& schema, const std::vector<c10::IValue>& arguments) {
+  if (schema.name().find("send") != std::string::npos ||
+      schema.name().find("recv") != std::string::npos ||
+      schema.name().find("p2p") != std::string::npos) {
+    return 0;
+  }
+  const auto index = schema.argumentIndexWithName(
+      schema.name().starts_with("c10d::") ? "process_group" : "group_name");
+  if (!index) {
+    return 0;
+  }
+  const c10::IValue& group = arguments[*index];
+  if (group.isString()) {
+    return c10d::resolve_process_group(group.toStringRef())->getSize();
+  }
+  return group.isCustomClass() ? group.toCustomClass<c10d::ProcessGroup>()->getSize() : 0;
 }
 
 at::Tensor bytes_of(const at::Tensor& dense) {

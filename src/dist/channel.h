@@ -3,6 +3,7 @@
 // The collectives of a process group. All use of c10d is here.
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
 
 #include <memory>
 #include <string>
@@ -68,6 +69,10 @@ class Channel {
   bool is_lost_ = false;
   Traffic traffic_;
 };
+
+/// The size of the group whose processes must all make this call of an operator of c10d, or else
+/// zero.
+int64_t members_of(const c10::FunctionSchema& schema, const std::vector<c10::IValue>& arguments);
 
 /// A dense tensor's memory as a row of bytes.
 at::Tensor bytes_of(const at::Tensor& dense);

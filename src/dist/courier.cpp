@@ -41,14 +41,19 @@ bool any_withdrew(const at::Tensor& packets) {
 
 }  // namespace
 
-Courier::Courier(const plan::Plan& plan, const Spread& spread, Channel& channel, at::Device device)
+Courier::Courier(const plan::Plan& plan, const Spread& spread, Meetings& meetings,
+                 at::Device device)
     : plan_(plan),
       program_(*plan.program),
       spread_(spread),
-      channel_(channel),
-      device_(channel.carrier(device)),
+      meetings_(meetings),
+      channel_(meetings.channel()),
+      device_(channel_.carrier(device)),
       rounds_(make_rounds(program_, plan.schedule->sweeps, spread)),
       carriers_(program_.slots.size(), ir::kNone) {
+  if (std::ranges::any_of(program_.signatures, &ir::Signature::is_remote)) {
+    unawaited_ = 0;
+  }
   for (size_t round = 0; round < rounds_.size(); ++round) {
     add_buckets(round);
     for (const Packet& packet : rounds_[round].packets) {
@@ -102,6 +107,19 @@ void Courier::add_buckets(size_t round) {
         ++std::get<Bucket>(deliveries_[carriers_[total]].load).missing;
       }
     }
+  }
+}
+
+void Courier::await_others(size_t round) {
+  if (round >= unawaited_) {
+    unawaited_ = round + 1;
+    meetings_.meet(Topic::More);
+  }
+}
+
+void Courier::begin_round() {
+  if (!rounds_[round_].packets.empty()) {
+    await_others(round_);
   }
 }
 
@@ -270,6 +288,7 @@ void Courier::withdraw() noexcept {
   try {
     const KernelScope scope;
     for (; next_ < deliveries_.size() && !channel_.is_lost(); ++next_) {
+      await_others(deliveries_[next_].round);
       if (const auto* bucket = std::get_if<Bucket>(&deliveries_[next_].load)) {
         const at::Tensor zeros = channel_.scratch(bucket->bytes, bucket->element.device);
         channel_.wait(channel_.start_sum(as_elements(zeros, bucket->element.dtype)));

@@ -9,7 +9,7 @@
 
 #include <variant>
 
-#include "dist/channel.h"
+#include "dist/meetings.h"
 #include "dist/rounds.h"
 #include "plan/plan.h"
 #include "run/exchange.h"
@@ -24,8 +24,9 @@ class Courier final : public run::Exchange {
   using Wholes = run::Wholes;
 
   /// `device` is the computing one.
-  Courier(const plan::Plan& plan, const Spread& spread, Channel& channel, at::Device device);
+  Courier(const plan::Plan& plan, const Spread& spread, Meetings& meetings, at::Device device);
 
+  void begin_round() override;
   bool adds_terms_to(plan::SlotId total) const override;
   /// Starts the all-reduce of each bucket that is complete.
   void note_reduced(plan::OpId op, Wholes& wholes) override;
@@ -49,6 +50,8 @@ class Courier final : public run::Exchange {
     std::variant<Bucket, const Packet*> load;
   };
 
+  /// Before a round's collectives, helps the others until none needs a transfer any more.
+  void await_others(size_t round);
   void add_buckets(size_t round);
   /// The bucket that is due in this round, or null.
   Bucket* next_bucket();
@@ -66,6 +69,7 @@ class Courier final : public run::Exchange {
   const plan::Plan& plan_;
   const plan::Program& program_;
   const Spread& spread_;
+  Meetings& meetings_;
   Channel& channel_;
   at::Device device_;
   std::vector<Round> rounds_;
@@ -74,6 +78,8 @@ class Courier final : public run::Exchange {
   /// For each total, the delivery that carries it, or kNone.
   std::vector<int32_t> carriers_;
   size_t round_ = 0;
+  /// The first round for which `await_others` has work to do.
+  size_t unawaited_ = SIZE_MAX;
   /// The first delivery of this round, and the first that has not been issued.
   size_t first_ = 0;
   size_t next_ = 0;

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "aten/internals.h"
+#include "aten/tensor_state.h"
 
 namespace wholebatch::dist {
 namespace {
@@ -230,7 +231,7 @@ std::vector<at::Tensor> GlobalBatches::private_gradients(const record::Journal& 
   for (const at::Tensor& gradient : journal.gradients()) {
     const record::Tracked* tracked = storages_.find(gradient);
     const auto is_shared_value = [&](ir::ValueId id) { return is_shared(trace_, id); };
-    if (!is_strided(gradient) ||
+    if (!is_strided(gradient) || is_python_subclass(gradient) ||
         (tracked != nullptr &&
          (!tracked->marks.empty() ||
           std::ranges::any_of(tracked->segments, is_shared_value, &record::Segment::value)))) {

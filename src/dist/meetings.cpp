@@ -18,6 +18,8 @@ const char* activity(Topic topic) {
                                           "calls average_gradients",
                                           "calls average_buffers",
                                           "calls broadcast",
+                                          "calls a collective",
+                                          "needs the shards of a layer",
                                           "is in the middle of a step"};
   return kActivities.at(static_cast<size_t>(topic));
 }
@@ -77,7 +79,7 @@ std::vector<int64_t> next_numbers(std::vector<Reader>& messages) {
 }
 
 Meetings::Meetings(c10d::ProcessGroup& group, Frontend* frontend)
-    : channel_(group), frontend_(frontend), process_(getpid()) {}
+    : channel_(group), frontend_(frontend), process_(getpid()), ahead_(channel_.size()) {}
 
 void Meetings::waiting(const std::function<void()>& body) {
   if (frontend_ != nullptr) {
@@ -93,30 +95,111 @@ std::vector<Reader> Meetings::exchange(Topic topic, const std::string& message) 
   return {std::make_move_iterator(messages.begin()), std::make_move_iterator(messages.end())};
 }
 
-std::vector<Reader> Meetings::meet(Topic topic, const Writer& message) {
+std::vector<Reader> Meetings::attend(Topic topic, const Writer& message,
+                                     std::vector<int64_t>& topics) {
+  if (refusal_) {
+    std::rethrow_exception(refusal_);
+  }
   if (is_over_) {
     throw std::runtime_error(
         "wholebatch: this block has already failed on all processes, and cannot go on. Let the "
         "first error leave the block, and catch it outside.");
   }
-  std::vector<Reader> messages = exchange(topic, message.bytes());
-  const std::vector<int64_t> topics = next_numbers(messages);
+  std::vector<Reader> messages =
+      exchange(topic, Writer().numbers(std::exchange(untold_, {})).append(message).bytes());
+  topics = next_numbers(messages);
   if (const auto failed = std::ranges::find(topics, static_cast<int64_t>(Topic::Failure));
       failed != topics.end()) {
     is_over_ = true;
     const auto rank = static_cast<int>(failed - topics.begin());
-    throw_failure_of(rank, messages[rank]);
+    try {
+      throw_failure_of(rank, messages[rank]);
+    } catch (const BudgetError&) {
+      refusal_ = std::current_exception();
+      throw;
+    }
   }
-  if (const auto dissent = find_dissent(topics)) {
-    const std::string where = frontend_ != nullptr ? " at " + frontend_->where() : "";
-    messages = exchange(Topic::More, Writer().text(activity(topic) + where).bytes());
-    next_numbers(messages);
-    fail_together(rank_name(dissent->rank) + " " + messages[dissent->rank].text() + ", while " +
-                  rank_name(dissent->reference) + " " + messages[dissent->reference].text() +
-                  ". All processes must make the same calls in the same order. To print a value "
-                  "on one of them, do so after the block.");
+  for (size_t rank = 0; rank < messages.size(); ++rank) {
+    std::ranges::copy(messages[rank].numbers(), std::back_inserter(ahead_[rank]));
   }
+  compare_tickets();
   return messages;
+}
+
+void Meetings::compare_tickets() {
+  for (; std::ranges::none_of(ahead_, &std::deque<int64_t>::empty); ++agreed_) {
+    std::vector<int64_t> hashes;
+    for (std::deque<int64_t>& own : ahead_) {
+      hashes.push_back(own.front());
+      own.pop_front();
+    }
+    if (const auto dissent = find_dissent(hashes)) {
+      fail_together(rank_name(dissent->rank) + " has called other sharded layers than " +
+                    rank_name(dissent->reference) +
+                    ". All processes must call the same ones, in the same order.");
+    }
+  }
+}
+
+std::vector<int64_t> Meetings::serve(std::vector<Reader>& messages,
+                                     std::span<const int64_t> topics) {
+  std::vector<int64_t> tickets(topics.size(), -1);
+  for (size_t rank = 0; rank < topics.size(); ++rank) {
+    if (topics[rank] == static_cast<int64_t>(Topic::Transfer)) {
+      const int64_t ticket = messages[rank].number();
+      tickets[rank] = ticket < agreed_ ? ticket : -1;
+    }
+  }
+  if (std::ranges::max(tickets) < 0) {
+    return {};
+  }
+  waiting([&] { server_(tickets); });
+  return tickets;
+}
+
+void Meetings::fail_for_topics(Topic own, Dissent dissent) {
+  // These two can come from a run, which has no line.
+  const bool is_running = own == Topic::Transfer || own == Topic::More;
+  const std::string where = frontend_ != nullptr && !is_running ? " at " + frontend_->where() : "";
+  std::vector<Reader> messages =
+      exchange(Topic::More, Writer().text(activity(own) + where).bytes());
+  next_numbers(messages);
+  fail_together(rank_name(dissent.rank) + " " + messages[dissent.rank].text() + ", while " +
+                rank_name(dissent.reference) + " " + messages[dissent.reference].text() +
+                ". All processes must make the same calls in the same order. To print a value "
+                "on one of them, do so after the block.");
+}
+
+std::vector<Reader> Meetings::meet(Topic topic, const Writer& message) {
+  while (true) {
+    std::vector<int64_t> topics;
+    std::vector<Reader> messages = attend(topic, message, topics);
+    if (const std::vector<int64_t> served = serve(messages, topics); !served.empty()) {
+      if (served[rank()] >= 0) {
+        return {};
+      }
+    } else if (const auto dissent = find_dissent(topics)) {
+      fail_for_topics(topic, *dissent);
+    } else {
+      return messages;
+    }
+  }
+}
+
+int64_t Meetings::issue_ticket(uint64_t hash) {
+  untold_.push_back(hash);
+  return issued_++;
+}
+
+void Meetings::request(int64_t ticket) { meet(Topic::Transfer, Writer().number(ticket)); }
+
+void Meetings::in_step(const std::function<void()>& body) {
+  try {
+    waiting(body);
+  } catch (...) {
+    is_over_ = true;
+    throw;
+  }
 }
 
 Meetings::Difference Meetings::find_difference(Dissent dissent, std::span<const uint64_t> items,

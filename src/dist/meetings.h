@@ -6,7 +6,11 @@
 // each says what it is about to do. Any two meetings pair up. A process that fails attends one last
 // meeting to say why, and whatever the others came for, they hear it and raise. After a meeting
 // that ends in an error every process knows so, and none holds another.
+//
+// A process that comes for a transfer needs only the help of the others, whatever they came for.
+// They give it, and then meet again. See Note [Shards].
 
+#include <deque>
 #include <exception>
 #include <functional>
 #include <optional>
@@ -27,6 +31,8 @@ enum class Topic : uint8_t {
   Gradients,
   Buffers,
   Broadcast,
+  Collective,
+  Transfer,
   More
 };
 
@@ -53,6 +59,15 @@ class Meetings {
   /// Every process's message, by rank. Throws if one has failed, or has come on another topic.
   /// `More` is for a meeting that an earlier one has made certain.
   std::vector<Reader> meet(Topic topic, const Writer& message = {});
+
+  /// Carries out the transfers that a meeting has settled: a ticket for each rank, or a negative
+  /// number.
+  using Server = std::function<void(std::span<const int64_t> tickets)>;
+  void set_server(Server server) { server_ = std::move(server); }
+  /// Issues the next ticket, for what `hash` stands for. All processes must issue the same ones.
+  int64_t issue_ticket(uint64_t hash);
+  /// Returns when the server has carried out this transfer.
+  void request(int64_t ticket);
 
   /// The first item that the two processes have differently, in the words of each. `describe` takes
   /// an index of `items`, which are hashes.
@@ -81,17 +96,36 @@ class Meetings {
     }
   }
 
+  /// Runs collectives that a meeting has made certain. No meeting can follow a failure among them.
+  void in_step(const std::function<void()>& body);
+
   /// Runs `body`, which waits for other processes.
   void waiting(const std::function<void()>& body);
 
  private:
   std::vector<Reader> exchange(Topic topic, const std::string& message);
 
+  /// One exchange. Throws if a process has failed.
+  std::vector<Reader> attend(Topic topic, const Writer& message, std::vector<int64_t>& topics);
+  void compare_tickets();
+  /// Returns for each rank the ticket that was served, or nothing if none was.
+  std::vector<int64_t> serve(std::vector<Reader>& messages, std::span<const int64_t> topics);
+  [[noreturn]] void fail_for_topics(Topic own, Dissent dissent);
+
   Channel channel_;
   Frontend* frontend_;
   /// A forked child has the group's memory, but is no member.
   int64_t process_;
   bool is_over_ = false;
+  /// If it is over since another process was refused.
+  std::exception_ptr refusal_;
+  Server server_;
+  int64_t issued_ = 0;
+  /// How many tickets all have issued, the hashes of each rank's further ones, and those of our own
+  /// that the others have yet to hear of.
+  int64_t agreed_ = 0;
+  std::vector<std::deque<int64_t>> ahead_;
+  std::vector<uint64_t> untold_;
 };
 
 /// The next number of each message.

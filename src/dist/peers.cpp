@@ -38,9 +38,9 @@ std::string first_reader(const ir::Graph& graph, ir::ValueId leaf) {
 
 }  // namespace
 
-Peers::Peers(c10d::ProcessGroup& group, record::Trace& trace, Frontend& frontend)
+Peers::Peers(Meetings& meetings, record::Trace& trace)
     : trace_(trace),
-      meetings_(group, &frontend),
+      meetings_(meetings),
       fingerprint_(trace),
       spread_(meetings_.rank(), meetings_.channel().size()) {}
 
@@ -170,7 +170,7 @@ std::vector<at::Tensor> Peers::run(const plan::Plan& plan, at::Device device,
   while (true) {
     std::optional<std::vector<at::Tensor>> data;
     meetings_.waiting([&] {
-      Courier courier(plan, spread_, meetings_.channel(), device);
+      Courier courier(plan, spread_, meetings_, device);
       try {
         data = execute(&courier);
       } catch (const Recalled&) {

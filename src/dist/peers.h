@@ -15,7 +15,7 @@ class Peers {
  public:
   using Values = std::vector<ir::ValueId>;
 
-  Peers(c10d::ProcessGroup& group, record::Trace& trace, Frontend& frontend);
+  Peers(Meetings& meetings, record::Trace& trace);
 
   Meetings& meetings() { return meetings_; }
   Spread& spread() { return spread_; }
@@ -64,7 +64,7 @@ class Peers {
   std::vector<Reader> meet(Topic topic, const Claims& claims, const Writer& message = {});
 
   record::Trace& trace_;
-  Meetings meetings_;
+  Meetings& meetings_;
   Fingerprint fingerprint_;
   Spread spread_;
   std::unordered_map<ir::ValueId, ir::ValueId> own_rows_;

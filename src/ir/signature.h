@@ -86,6 +86,8 @@ struct Signature : std::enable_shared_from_this<Signature> {
   int64_t patch_bytes = 0;
   /// It copies its last operand from the host to an accelerator.
   bool uploads = false;
+  /// Its result comes from other processes, or its operand goes to them. See Note [Shards].
+  bool is_remote = false;
   /// Its leaves are the operands, in order, and its roots the results. It shows no leaf through a
   /// view. See Note [Expansions].
   std::shared_ptr<const Graph> expansion;

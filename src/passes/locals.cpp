@@ -31,6 +31,9 @@ std::vector<bool> find_weight_copies(const Graph& graph) {
     }
     int64_t most = 0;
     bool from_weights = node.signature->flops == 0 && graph.results(id).size() == 1;
+    if (node.signature->is_remote) {
+      most = graph.bytes(node.first_result);
+    }
     graph.for_inputs(id, [&](size_t, ValueId value) {
       from_weights &= source_bytes[graph.value(value).node] >= 0;
       most = std::max(most, source_bytes[graph.value(value).node]);
@@ -64,7 +67,7 @@ std::vector<bool> find_locals(const Cuts& cuts) {
     };
     is_local[id] = from_weights[id] && !node.is_view() && node.signature->flops == 0 &&
                    graph.results(id).size() == 1 && is_large(node.first_result) &&
-                   length <= kLongestChain;
+                   length <= kLongestChain && !node.signature->is_remote;
     chain[id] = is_local[id] || node.is_view() ? length - (node.is_view() ? 1 : 0) : 0;
   }
 

@@ -63,7 +63,7 @@ double work_of(const Signature& signature) {
   double work =
       signature.flops / (is_half ? device.half_flops_per_second : device.flops_per_second);
   for (const Signature::Result& result : signature.results) {
-    work += signature.uploads ? spill_traffic(result) : traffic(result);
+    work += signature.uploads || signature.is_remote ? spill_traffic(result) : traffic(result);
   }
   return work;
 }

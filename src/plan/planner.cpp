@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "ir/verify.h"
+#include "passes/locals.h"
 #include "plan/search.h"
 #include "plan/trial.h"
 
@@ -34,7 +35,7 @@ Key key_of(const Graph& graph, const Limits& limits) {
   for (const auto& [rows, size] : limits.fixed.value_or(MicroBatches())) {
     add({rows, size});
   }
-  add({std::ssize(limits.deliveries)});
+  add({std::ssize(limits.deliveries), limits.form.has_locals ? 1 : 0, limits.form.parts});
   for (const auto& [root, overwritten] : limits.deliveries) {
     add({root, std::ssize(overwritten)});
     std::ranges::copy(overwritten, std::back_inserter(key));
@@ -136,6 +137,15 @@ std::shared_ptr<const Plan> cached_plan(const Graph& graph, const Limits& limits
   });
   entries.push_front({std::move(key), plan});
   return plan;
+}
+
+bool has_lean_forms(const Graph& graph) {
+  int64_t bytes = 0;
+  for (NodeId id = 0; const bool is_copy : passes::find_weight_copies(graph)) {
+    const Node& node = graph.node(id++);
+    bytes += is_copy && !node.is_view() ? graph.bytes(node.first_result) : 0;
+  }
+  return bytes >= kLeastLeanBytes;
 }
 
 MicroBatches cautious_micro_batches(const Graph& graph, const Limits& limits) {

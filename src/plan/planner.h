@@ -32,4 +32,7 @@ std::shared_ptr<const Plan> cached_plan(const Graph& graph, const Limits& limits
 /// them too.
 MicroBatches cautious_micro_batches(const Graph& graph, const Limits& limits);
 
+/// Whether its copies of weights are large enough for processes to choose a form together.
+bool has_lean_forms(const Graph& graph);
+
 }  // namespace wholebatch::plan

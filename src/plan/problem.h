@@ -2,6 +2,7 @@
 
 // What a plan must respect, and all that the search for one knows before it chooses anything.
 
+#include <array>
 #include <map>
 #include <memory>
 #include <optional>
@@ -37,6 +38,18 @@ class Sharing {
 /// By the rows of an axis.
 using MicroBatches = std::map<int64_t, int64_t>;
 
+/// How a candidate holds copies of weights, and accumulators. See Note [Candidates].
+struct Form {
+  bool has_locals = false;
+  /// That of `divide_sweeps`.
+  int parts = 1;
+
+  bool operator==(const Form&) const = default;
+};
+
+/// From the fastest to the smallest. The first is the plain one, and the others are lean.
+inline constexpr std::array<Form, 4> kForms{{{}, {true, 1}, {true, 6}, {true, 48}}};
+
 struct Limits {
   int64_t bytes = 0;
   /// For the user's batch.
@@ -53,6 +66,8 @@ struct Limits {
   /// If not, each op runs whole and once, or there is no plan.
   bool may_cut = true;
   std::vector<Delivery> deliveries;
+  /// With `sharing`, the one that all processes use, since it decides their sweeps.
+  Form form;
 
   bool is_longer_than_batch(int64_t rows) const { return 0 < split_rows && split_rows < rows; }
   /// What `micro_batch` allows of an axis that comes from the batch. A longer one is cut into no

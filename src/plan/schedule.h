@@ -10,7 +10,8 @@
 
 namespace wholebatch::plan {
 
-/// The barriers of one sweep, in program order. They lie on one axis.
+/// The barriers of one sweep, in program order. They lie on one axis. A sweep that ends between
+/// layers can also have other ops here, which it runs for the sake of later sweeps.
 using Group = std::vector<OpId>;
 
 /// A whole op, or else a sweep.
@@ -30,7 +31,8 @@ struct Schedule {
 /// The groups come in an order in which they can run.
 std::vector<Group> group_barriers(const Program& program, const std::vector<OpCost>& costs);
 
-/// Divides the sweeps that open more than one `parts`th of all accumulators. See stages.cpp.
+/// Divides the sweeps that need more than one `parts`th of all accumulators and remote weights. See
+/// stages.cpp.
 std::vector<Group> divide_sweeps(const Program& program, std::vector<Group> sweeps, int parts);
 
 Schedule make_schedule(const Program& program, const std::vector<OpCost>& costs, int parts = 1);

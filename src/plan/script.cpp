@@ -37,7 +37,8 @@ Script ScriptWriter::write(int32_t sweep) {
   Script script;
   ++sight_;
   for (const OpId id : cones_.find(barriers, is_stored)) {
-    const Step run{std::ranges::binary_search(barriers, id) ? Action::Reduce : Action::Run, id};
+    const bool reduces = program_.ops[id].is_barrier && std::ranges::binary_search(barriers, id);
+    const Step run{reduces ? Action::Reduce : Action::Run, id};
     for_pieces(program_, run, [&](SlotId slot, bool is_new) {
       if (is_first_sight(slot) && !is_new) {
         script.steps.push_back({find(slot, sweep)->spilled ? Action::Fetch : Action::Load, slot});

@@ -18,9 +18,6 @@ constexpr int kMostDepth = 3;
 /// Each sweep's body is planned anew, so a retention whose sweeps are together this many times as
 /// long as the program is not nested.
 constexpr int64_t kMostNestedLength = 8;
-/// Lean forms are tried where they could save this much, with the accumulators in so many parts.
-constexpr int64_t kLeastLeanBytes = 1 << 17;
-constexpr std::array kParts{6, 48};
 /// Of many bodies, one that is longer than this has none of its own.
 constexpr int32_t kLongBody = 1500;
 /// The floor is not sought more finely than one part in so many.
@@ -113,12 +110,11 @@ std::optional<passes::CutGraph> Search::cut_by(const passes::Strategy& strategy)
 }
 
 std::unique_ptr<Search::Candidate> Search::make_candidate(const passes::CutGraph& cut, Moves moves,
-                                                          bool nests, bool has_locals,
-                                                          int parts) const {
-  const ProgramOptions options{limits_.device, /*shares_totals=*/!limits_.fixed, has_locals,
+                                                          bool nests, Form form) const {
+  const ProgramOptions options{limits_.device, /*shares_totals=*/!limits_.fixed, form.has_locals,
                                limits_.deliveries};
   auto candidate =
-      std::make_unique<Candidate>(make_program(cut, options), limits_, moves, is_fine_, parts);
+      std::make_unique<Candidate>(make_program(cut, options), limits_, moves, is_fine_, form.parts);
   candidate->nests =
       nests && depth_ + 1 < kMostDepth && (is_fine_ || graph_.node_count() <= kLongBody);
   return candidate;
@@ -138,19 +134,21 @@ void Search::add_lean_forms(const passes::CutGraph& cut, Moves moves, bool nests
     if (op.kind == Op::Kind::Total) {
       const Slot& total = plain.program->slots[op.first_result];
       passing_bytes += total.accumulator_bytes() - (limits_.deliveries.empty() ? total.bytes : 0);
+    } else if (op.signature != nullptr && op.signature->is_remote) {
+      passing_bytes += plain.program->slots[op.first_result].bytes;
     }
   }
   const bool has_locals = local_bytes >= kLeastLeanBytes;
   size_t sweeps = plain.schedule->sweeps.size();
   if (has_locals) {
-    candidates.push_back(make_candidate(cut, moves, nests, has_locals));
+    candidates.push_back(make_candidate(cut, moves, nests, {has_locals}));
   }
-  // Processes must all have the same sweeps, and a body's totals are finished outside it.
-  if (!divides || passing_bytes < kLeastLeanBytes || limits_.sharing != nullptr || depth_ > 0) {
+  // A body's totals are finished outside it.
+  if (!divides || passing_bytes < kLeastLeanBytes || depth_ > 0) {
     return;
   }
-  for (const int parts : kParts) {
-    auto candidate = make_candidate(cut, moves, nests, has_locals, parts);
+  for (const Form form : std::span(kForms).subspan(2)) {
+    auto candidate = make_candidate(cut, moves, nests, {has_locals, form.parts});
     if (const size_t count = candidate->problem.schedule->sweeps.size(); count > sweeps) {
       sweeps = count;
       candidates.push_back(std::move(candidate));
@@ -166,7 +164,7 @@ Search::Candidate& Search::batch() {
             graph_,
             {.marks = graph_.marks(), .is_batch = true, .slides = slides, .cuts_alike = !slides},
             dialect_),
-        {.spills = limits_.may_spill}, /*nests=*/false);
+        {.spills = limits_.may_spill}, /*nests=*/false, limits_.form);
   }
   return *batch_;
 }
@@ -179,9 +177,11 @@ std::vector<std::unique_ptr<Search::Candidate>>& Search::second_tier() {
   const auto add = [&](const passes::Strategy& strategy) {
     const Moves moves{.spills = limits_.may_spill, .remakes = true};
     if (const auto cut = cut_by(strategy)) {
-      candidates.push_back(make_candidate(*cut, moves, /*nests=*/!limits_.fixed));
-      add_lean_forms(*cut, moves, /*nests=*/!limits_.fixed,
-                     /*divides=*/!strategy.is_batch || !strategy.cuts_the_rest);
+      candidates.push_back(make_candidate(*cut, moves, /*nests=*/!limits_.fixed, limits_.form));
+      if (limits_.sharing == nullptr) {
+        add_lean_forms(*cut, moves, /*nests=*/!limits_.fixed,
+                       /*divides=*/!strategy.is_batch || !strategy.cuts_the_rest);
+      }
     }
   };
   if (may_run_whole_) {
@@ -366,11 +366,13 @@ std::optional<Plan> Search::at_random(int64_t bytes, std::mt19937_64& random) {
     }
   }
   const auto cut = cut_by(strategy);
-  const bool has_locals = below(2) == 0;
-  const int parts = depth_ == 0 && limits_.sharing == nullptr && below(2) == 0 ? kParts.back() : 1;
+  Form form = limits_.form;
+  if (limits_.sharing == nullptr) {
+    form.has_locals = below(2) == 0;
+    form.parts = depth_ == 0 && below(2) == 0 ? kForms.back().parts : 1;
+  }
   const Moves moves{limits_.may_spill, /*remakes=*/true};
-  const auto candidate =
-      cut ? make_candidate(*cut, moves, /*nests=*/true, has_locals, parts) : nullptr;
+  const auto candidate = cut ? make_candidate(*cut, moves, /*nests=*/true, form) : nullptr;
   const auto choice =
       candidate ? candidate->ladder.choose(below(candidate->ladder.rungs().size()), Goal().cost)
                 : std::nullopt;

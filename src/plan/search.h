@@ -25,6 +25,9 @@
 
 namespace wholebatch::plan {
 
+/// Lean forms are tried where they could save this much.
+inline constexpr int64_t kLeastLeanBytes = 1 << 17;
+
 class Search {
  public:
   /// All must outlive it. The limits' bytes are not read.
@@ -53,9 +56,8 @@ class Search {
   }
   /// Nothing if the strategy cannot be used, or adds nothing.
   std::optional<passes::CutGraph> cut_by(const passes::Strategy& strategy) const;
-  /// `parts` is that of `divide_sweeps`.
   std::unique_ptr<Candidate> make_candidate(const passes::CutGraph& cut, Moves moves, bool nests,
-                                            bool has_locals = false, int parts = 1) const;
+                                            Form form) const;
   void add_lean_forms(const passes::CutGraph& cut, Moves moves, bool nests, bool divides);
   Candidate& batch();
   std::vector<std::unique_ptr<Candidate>>& second_tier();

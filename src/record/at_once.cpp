@@ -1,5 +1,9 @@
 // The exact fallback: a call that cannot be recorded gets real operands and runs where it stands.
 
+#include <c10/util/ScopeExit.h>
+
+#include <unordered_set>
+
 #include "aten/internals.h"
 #include "passes/track.h"
 #include "record/recorder.h"
@@ -34,6 +38,20 @@ std::vector<at::Tensor> dense_parts(const at::Tensor& tensor) {
     default:
       return {};
   }
+}
+
+/// Those in lists of lists, as the outputs of `all_gather` are.
+std::vector<at::Tensor> nested_tensors(const Stack& stack) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& value : stack) {
+    for (const c10::IValue& item :
+         value.isList() ? value.toListRef() : c10::ArrayRef<c10::IValue>()) {
+      if (item.isTensorList()) {
+        std::ranges::copy(item.toTensorVector(), std::back_inserter(tensors));
+      }
+    }
+  }
+  return tensors;
 }
 
 int64_t heap_bytes(const rules::Call& call, const OperatorInfo& info) {
@@ -131,6 +149,12 @@ void Recorder::run_at_once(Pending& pending) {
       protect_target(results.emplace_back(pending.operand(position)), info.role == Role::Out);
     }
   }
+  if (info.name.starts_with("c10d::") || info.name.starts_with("_c10d_functional::")) {
+    for (const at::Tensor& target : nested_tensors(stack)) {
+      prepare_write(target, info.name);
+    }
+    runner_.before_collective({pending.op, stack});
+  }
   runner_.with_heap(heap_bytes({pending.op, stack}, info), [&] {
     if (info.role == Role::Foreign && pending.op.schema().is_mutable()) {
       call_counting_writes(pending.op, stack);
@@ -176,9 +200,45 @@ void Recorder::settle(Tracked& tracked, const std::string& cause) {
   }
   std::vector<ValueId> values;
   std::ranges::transform(tracked.segments, std::back_inserter(values), &Segment::value);
+  install(tracked, runner_.read(values, cause));
+}
+
+void Recorder::settle_all(std::span<const at::Tensor> tensors, const std::string& cause) {
+  std::vector<Tracked*> pending;
+  std::unordered_set<Tracked*> seen;
+  std::vector<ValueId> values;
+  std::ranges::for_each(tensors, [&](const at::Tensor& tensor) { settle_twins(tensor, cause); });
+  for (const at::Tensor& tensor : tensors) {
+    if (Tracked* tracked = storages_.find(tensor);
+        tracked != nullptr && !tracked->segments.empty() && seen.insert(tracked).second) {
+      pending.push_back(tracked);
+      std::ranges::transform(tracked->segments, std::back_inserter(values), &Segment::value);
+    }
+  }
+  if (values.empty()) {
+    return;
+  }
   std::vector<at::Tensor> data = runner_.read(values, cause);
-  for (size_t i = 0; i < values.size(); ++i) {
-    const Segment& segment = tracked.segments[i];
+  {
+    // Data that is still held would have to be copied.
+    std::vector<std::vector<Segment>> segments(pending.size());
+    const auto swap = [&] {
+      for (size_t i = 0; i < pending.size(); ++i) {
+        segments[i].swap(pending[i]->segments);
+      }
+    };
+    swap();
+    const auto restore = c10::make_scope_exit(swap);
+    runner_.release_unreachable();
+  }
+  for (auto next = std::make_move_iterator(data.begin()); Tracked* tracked : pending) {
+    const auto first = std::exchange(next, next + std::ssize(tracked->segments));
+    install(*tracked, {first, next});
+  }
+}
+
+void Recorder::install(Tracked& tracked, std::vector<at::Tensor> data) {
+  for (const Segment& segment : tracked.segments) {
     if (tracked.has_data) {
       storages_.protect(tracked, segment.span);
     }

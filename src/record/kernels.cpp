@@ -254,6 +254,23 @@ KernelPtr copy_kernel(const TensorType& type, const TensorType& result) {
   });
 }
 
+KernelPtr unshard_kernel(const TensorType& weight) {
+  return builtin("the gathering of a sharded weight", {&weight}, [&](Kernel& kernel) {
+    kernel.is_remote = true;
+    kernel.call.scalar_arguments = {0};
+    kernel.add_result(weight);
+  });
+}
+
+KernelPtr reshard_kernel(const TensorType& gradient) {
+  return builtin("the sharding of a gradient", {&gradient}, [&](Kernel& kernel) {
+    kernel.is_remote = true;
+    kernel.call.scalar_arguments = {0};
+    kernel.operands.resize(1);
+    kernel.add_result(bytes_type({0, 1}, at::kCPU));
+  });
+}
+
 KernelPtr fused_kernel(const char* name, const Kernel& reader, const Kernel& maker,
                        c10::function_ref<void(Kernel&)> finish) {
   Key key(name);

@@ -27,6 +27,10 @@ KernelPtr scatter_kernel(const TensorType& base, const TensorType& view);
 KernelPtr copy_kernel(const TensorType& type);
 /// The same into another dtype or other strides.
 KernelPtr copy_kernel(const TensorType& type, const TensorType& result);
+/// These two take a ticket as their scalar. The second has one byte as its result, so that it can
+/// be asked for. See Note [Shards].
+KernelPtr unshard_kernel(const TensorType& weight);
+KernelPtr reshard_kernel(const TensorType& gradient);
 /// The kernel that stands for `reader` and for `maker`, which makes its operand.
 KernelPtr fused_kernel(const char* name, const Kernel& reader, const Kernel& maker,
                        c10::function_ref<void(Kernel&)> finish);

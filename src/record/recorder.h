@@ -33,6 +33,10 @@ class Runner {
   virtual void drew_by_counter() = 0;
   /// These were drawn at once by an operator whose operands owe something to the batch.
   virtual void drew_at_once(std::span<const at::Tensor> results) = 0;
+  /// Called last before a collective of the user's runs.
+  virtual void before_collective(const rules::Call& call) = 0;
+  /// Lets go of the held values that no storage leads to.
+  virtual void release_unreachable() = 0;
 
   // See Note [Overdraft].
 
@@ -63,6 +67,8 @@ class Recorder final : private rules::Tracer {
   Tracked& prepare_split(const at::Tensor& tensor);
   /// Computes what is pending in a storage, and puts it there.
   void settle(Tracked& tracked, const std::string& cause);
+  /// The same for many tensors, in one evaluation, and with no second copy of their data.
+  void settle_all(std::span<const at::Tensor> tensors, const std::string& cause);
   /// Makes the writes that wait to reach the tensor's memory through another storage.
   void settle_twins(const at::Tensor& tensor, const std::string& cause);
   /// Settles a tensor for code that goes by its storage. A write that the recorder does not see
@@ -73,6 +79,8 @@ class Recorder final : private rules::Tracer {
   /// Call before a tensor is written, or its storage resized, with no operator.
   void prepare_write(const at::Tensor& tensor, const std::string& cause);
   void prepare_resize(const at::Tensor& tensor);
+  /// Call before the engine itself writes to a tensor that has its data.
+  void protect_target(const at::Tensor& target, bool may_resize);
   /// While this is on, no call is recorded. Returns what it was.
   bool set_runs_at_once(bool is_on) { return std::exchange(runs_at_once_, is_on); }
   void remember_data(const at::Tensor& tensor);
@@ -118,8 +126,8 @@ class Recorder final : private rules::Tracer {
   void record(Pending& pending, const Kernel& kernel);
   Lineage lineage_of(const Pending& pending);
   Stack real_arguments(const Pending& pending);
-  void protect_target(const at::Tensor& target, bool may_resize);
   void run_at_once(Pending& pending);
+  void install(Tracked& tracked, std::vector<at::Tensor> data);
   void note_history(const Pending& pending, bool is_split, std::span<const at::Tensor> results);
 
   Trace& trace_;

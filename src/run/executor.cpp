@@ -171,6 +171,9 @@ class Executor final : private Wholes {
       writer_.emplace(plan_.writer());
     }
     const plan::Script script = writer_->write(index);
+    if (exchange_ != nullptr) {
+      exchange_->begin_round();
+    }
     sweep_ = &sweep;
     early_steps_.clear();
     for (size_t step = 0; step < script.steps.size() && program_.overlaps; ++step) {
@@ -353,7 +356,9 @@ class Executor final : private Wholes {
   void run_op(Step step, const Cover& cover) {
     const Op& op = program_.ops[step.id];
     const SlotId result = op.first_result;
-    if (op.kind == Op::Kind::Compute) {
+    if (op.kind == Op::Kind::Compute && op.signature->is_remote) {
+      run_remote(step.id);
+    } else if (op.kind == Op::Kind::Compute) {
       try {
         compute(step, cover);
       } catch (c10::Error& error) {
@@ -376,6 +381,16 @@ class Executor final : private Wholes {
         total_of(result).add(std::move(term), type(result), ir::Combiner::Sum);
       }
     }
+  }
+
+  void run_remote(OpId id) {
+    const Op& op = program_.ops[id];
+    const TensorType made = type(op.first_result);
+    const at::Tensor result = allocate(made.geometry, made.element);
+    const auto operands = program_.operands[id];
+    resources_.remote->transfer(bindings_.scalars[op.sources[0]][0].toInt(),
+                                operands.empty() ? result : whole(operands[0]));
+    states_[op.first_result].whole = {result};
   }
 
   void compute(Step step, const Cover& cover) {

@@ -36,6 +36,8 @@ struct Resources {
   Exchange* exchange = nullptr;
   /// Takes a root by its index. See Note [Deliveries].
   std::function<void(int32_t root, const at::Tensor& data)> deliver;
+  /// May be null if no op is remote.
+  Remote* remote = nullptr;
 };
 
 /// Computes a plan's roots. It changes no leaf, so a run that fails can be repeated, unless it has

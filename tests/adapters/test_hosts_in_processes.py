@@ -1,9 +1,11 @@
 """Lightning and the Trainer in two Gloo processes give the result of one plain process.
 
 Run as a program, this file is those processes. Each scenario takes a rank, or None for the plain
-run on everything, and returns what is compared.
+run on everything, and returns what is compared. Those in `AS_THE_HOST` are compared with the same
+two processes without wholebatch.
 """
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -11,16 +13,20 @@ import sys
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import wholebatch as wb
+from parallel import state_of
 from support import assert_same, snapshot
 
-pytest.importorskip("lightning")
+accelerate = pytest.importorskip("accelerate")
+lightning = pytest.importorskip("lightning")
 transformers = pytest.importorskip("transformers")
 import hosts  # noqa: E402
 
@@ -118,6 +124,105 @@ SCENARIOS = {
 }
 
 
+class Manual(hosts.Classifier):
+    automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, index)["loss"])
+        self.optimizers().step()
+
+
+class Sharded(hosts.Classifier):
+    def configure_model(self):
+        fully_shard(self.network[0], mesh=self.device_mesh["data_parallel"])
+        fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
+
+
+def lightning_as_host(rank, _folder, is_wrapped, kind=hosts.Classifier, parallel=None, **host):
+    module, strategy = kind(), "ddp"
+    if kind is Sharded:
+        strategy = lightning.pytorch.strategies.ModelParallelStrategy(2, 1)
+        host["precision"] = None  # It takes no other, and leaves the model in float64.
+    trainer = hosts.lightning_trainer(
+        strategy=strategy, devices=2, use_distributed_sampler=False, **host
+    )
+    if is_wrapped:
+        wb.lightning.wrap(trainer, micro_batch=2 + rank, parallel=parallel)
+    part = slice(None) if parallel and not is_wrapped else slice(5, None) if rank else slice(5)
+    batches = DataLoader([[t[part] for t in batch] for batch in hosts.rows()], batch_size=None)
+    trainer.fit(module, batches, batches)
+    assert not is_wrapped or trainer.report.sweeps
+    return {"weights": module.state_dict(), "loss": trainer.callback_metrics["loss"]}
+
+
+@contextlib.contextmanager
+def as_on_gpus():
+    """Accelerate shards only on GPUs. Told that it has some, it does so on its CPU."""
+    states = accelerate.state
+    states.AcceleratorState._reset_state()
+    with (
+        mock.patch.dict(
+            states.PartialState(cpu=True)._shared_state,
+            distributed_type=accelerate.DistributedType.MULTI_GPU,
+        ),
+        mock.patch.object(states.AcceleratorState, "_reset_state"),
+        mock.patch.dict(os.environ),
+    ):
+        yield
+    states.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def trainer_as_host(rank, folder, is_wrapped, **arguments):
+    with as_on_gpus() if "fsdp" in arguments else contextlib.nullcontext():
+        trainer = hosts.hf_trainer(
+            folder, max_grad_norm=0.5, per_device_train_batch_size=3, **arguments
+        )
+        if is_wrapped:
+            wb.transformers.wrap(trainer, micro_batch=1 + rank)
+        trainer.train()
+        assert trainer.is_fsdp_enabled == ("fsdp" in arguments)
+        assert not is_wrapped or trainer.report.collectives
+        return hosts.hf_outcome(trainer)
+
+
+def accelerate_loop(rank, _folder, is_wrapped):
+    accelerate.state.AcceleratorState._reset_state()
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model = hosts.Classifier().network
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, hosts.rows(48, 6))
+    losses = []
+    for batch in loader:
+        with accelerator.accumulate(model), wb.budget(micro_batch=2 + rank, enabled=is_wrapped):
+            x, y = wb.split(batch)
+            loss = torch.nn.functional.cross_entropy(model(x), y)
+            accelerator.backward(loss)
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(accelerator.gather(loss.detach()))
+    return {"weights": model.state_dict(), "losses": losses}
+
+
+AS_THE_HOST = {
+    "lightning": functools.partial(
+        lightning_as_host, accumulate_grad_batches=2, gradient_clip_val=0.1
+    ),
+    "manual lightning": functools.partial(lightning_as_host, kind=Manual),
+    "sharded lightning": functools.partial(lightning_as_host, kind=Sharded),
+    "sharded lightning batch": functools.partial(lightning_as_host, kind=Sharded, parallel="batch"),
+    "trainer": functools.partial(trainer_as_host, gradient_accumulation_steps=2),
+    "accelerate": accelerate_loop,
+    "sharded trainer": functools.partial(trainer_as_host, fsdp=True, fsdp_config={"version": 2}),
+}
+
+
+def with_and_without(scenario, rank, folder):
+    return {side: state_of(run=scenario(rank, folder, side)) for side in (False, True)}
+
+
 def work(rank, folder):
     torch.set_default_dtype(torch.float64)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
@@ -126,7 +231,8 @@ def work(rank, folder):
         "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5)
     )
     outcomes = {}
-    for name, scenario in SCENARIOS.items():
+    pairs = {name: functools.partial(with_and_without, run) for name, run in AS_THE_HOST.items()}
+    for name, scenario in (SCENARIOS | pairs).items():
         try:
             outcomes[name] = scenario(rank, folder)
         except Exception:
@@ -153,6 +259,13 @@ def test_two_processes_give_the_result_of_one(outcomes, name, tmp_path, float64)
     assert_same(snapshot(run=first), snapshot(run=second), 0)
     expected = SCENARIOS[name](None, tmp_path)
     assert_same(snapshot(run=first), snapshot(run=expected))
+
+
+@pytest.mark.parametrize("name", AS_THE_HOST)
+def test_by_default_the_result_is_the_hosts_own(outcomes, name):
+    for outcome in (each[name] for each in outcomes):
+        assert isinstance(outcome, dict), outcome
+        assert_same(outcome[True], outcome[False], 1e-10)
 
 
 if __name__ == "__main__":

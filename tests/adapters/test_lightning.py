@@ -216,8 +216,8 @@ def test_bad_arguments_are_refused():
         wb.lightning.wrap(lightning_trainer(), parallel="ddp")
     with pytest.raises(TypeError, match='weight goes with parallel="tasks"'):
         wb.lightning.wrap(lightning_trainer(), weight=len)
-    with pytest.raises(ValueError, match=r'2 processes.*parallel="batch"'):
-        wb.lightning.wrap(lightning_trainer(strategy="ddp", devices=2))
-    sharded = lightning.pytorch.strategies.ModelParallelStrategy()
-    with pytest.raises(ValueError, match="ModelParallelStrategy cannot run"):
-        wb.lightning.wrap(lightning_trainer(strategy=sharded, precision=32))
+    sharded = lightning.pytorch.strategies.FSDPStrategy()
+    trainer = lightning_trainer()
+    trainer._accelerator_connector.strategy = sharded
+    with pytest.raises(ValueError, match="FSDPStrategy cannot run"):
+        wb.lightning.wrap(trainer)

@@ -10,7 +10,6 @@ import torch.distributed as dist
 import wholebatch as wb
 from support import TOLERANCE, assert_same, plain_peak
 from wholebatch._budget import _current_engine
-from wholebatch.transformers import _unrecorded
 
 trl = pytest.importorskip("trl")
 peft = pytest.importorskip("peft")
@@ -212,7 +211,7 @@ def test_the_warning_about_accumulation_knows_who_counts_tokens(
 def test_trls_rows_are_not_joined_across_processes(tmp_path, monkeypatch):
     trainer = build("DPO", tmp_path, rows=2)
     monkeypatch.setattr(type(trainer.accelerator), "num_processes", 2)
-    with pytest.raises(ValueError, match=r'DPOTrainer .* parallel="tasks"'):
+    with pytest.raises(ValueError, match=r"DPOTrainer .* Leave parallel out"):
         wb.transformers.wrap(trainer, parallel="batch")
 
 
@@ -226,5 +225,5 @@ def test_a_loss_may_gather_its_metrics_from_the_processes(monkeypatch):
         return torch.cat(parts)
 
     with wb.budget(micro_batch=3):
-        doubled = 2 * _unrecorded(gather, wb.split(torch.ones(8, 2)).sum(0))
+        doubled = 2 * gather(wb.split(torch.ones(8, 2)).sum(0))
     assert doubled.tolist() == [16, 16]

@@ -601,12 +601,13 @@ def process_group(tmp_path):
 
 @pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize("option", [None, "gradient_as_bucket_view", "find_unused_parameters"])
-def test_ddp_is_refused_and_the_way_out_that_it_names_is_exact(option, batch, device):
+def test_ddp_runs_in_a_block_and_so_does_its_module(option, batch, device):
     expected = mlp(nn.BatchNorm1d(16)).to(device)
     options = {option: True} if option else {}
     model = nn.parallel.DistributedDataParallel(copy.deepcopy(expected), **options)
-    with pytest.raises(RuntimeError, match=r"Call model\.module"), wb.budget(**SPLIT):
+    with wb.budget(**SPLIT):
         train(model, *batch)
+    train(expected, *batch)
     for _ in range(2):
         with wb.budget(**SPLIT):
             train(model.module, *batch)
@@ -620,16 +621,12 @@ def test_ddp_is_refused_and_the_way_out_that_it_names_is_exact(option, batch, de
 
 @pytest.mark.usefixtures("process_group")
 @pytest.mark.filterwarnings("ignore:FSDP is switching")
-@pytest.mark.parametrize("kind", ["wrapper", "fully_shard"])
-def test_fsdp_is_refused_before_it_changes_anything(kind, batch, device):
-    from torch.distributed import device_mesh, fsdp
+def test_the_older_fsdp_is_refused_before_it_changes_anything(batch, device):
+    from torch.distributed import fsdp
 
     model = mlp().to(device)
     expected = loss_of(model, *batch)
-    if kind == "wrapper":
-        model = fsdp.FullyShardedDataParallel(model, device_id=device)
-    else:
-        fsdp.fully_shard(model, mesh=device_mesh.init_device_mesh(device.type, (1,)))
-    with pytest.raises(RuntimeError, match="Use an unsharded model"), wb.budget(**SPLIT):
+    model = fsdp.FullyShardedDataParallel(model, device_id=device)
+    with pytest.raises(RuntimeError, match="fully_shard instead"), wb.budget(**SPLIT):
         train(model, *batch)
     torch.testing.assert_close(train(model, *batch), expected)

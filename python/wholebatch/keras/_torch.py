@@ -25,8 +25,8 @@ Function = Callable[[list[Any]], Any]
 
 _PROCESSES = (
     "wholebatch: with torch.distributed initialised, Keras puts the model in "
-    "DistributedDataParallel, which cannot run under a budget. Train it in one process, or write "
-    "the loop with wholebatch.budget(batch_across=group)."
+    "DistributedDataParallel, which this adapter does not support. Train it in one process, or "
+    "write the loop with wholebatch.budget."
 )
 
 
