@@ -91,8 +91,8 @@ class Block {
 
   // For the wrappers of a parallel model. All processes of the group must make these calls alike.
 
-  /// From now on the group's other processes hear of a failure. With `is_assembled`, they have all
-  /// made this call, and the block ends on all or on none. Only the first group counts.
+  /// From now on the group's other processes hear of a failure. With `is_assembled`, they all make
+  /// this call. Only the first group counts.
   void join(c10d::ProcessGroup& group, bool is_assembled);
   /// Gives the tensors the values that they have on rank 0.
   void broadcast(const std::vector<at::Tensor>& tensors);

@@ -82,7 +82,7 @@ class _Session:
             if self.engine.is_partly_applied() and "partly applied" not in str(error):
                 error.add_note("wholebatch: with atomic=False, this step was partly applied.")
             raise
-        self.wrappers.team.note_success()
+        self.wrappers.note_success()
         return report
 
     def raise_lost_refusal(self, error: BaseException | None) -> None:
@@ -97,8 +97,8 @@ class _Session:
         self.has_failed |= self.engine.is_open()
         if self.has_failed:
             try:
-                self.wrappers.undo()
                 self.journal.undo()
+                self.wrappers.undo()
             finally:
                 self.engine.abort(error)
             self.journal.remove_dead_members()

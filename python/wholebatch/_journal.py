@@ -83,7 +83,7 @@ def _copy_containers(state: Any) -> Any:
     return list(state) if type(state) is list else state
 
 
-def _call_before(owner: type, name: str, hook: Callable[[Any], None]) -> None:
+def call_before(owner: type, name: str, hook: Callable[[Any], None]) -> None:
     """Has a method, for which PyTorch offers no hook, first call `hook(self)`."""
     method = getattr(owner, name)
 
@@ -122,7 +122,7 @@ def install_hooks(
         functools.partial(on_member, "_parameters")
     )
     register_optimizer_step_pre_hook(on_change)
-    _call_before(Optimizer, "load_state_dict", on_change)
-    _call_before(nn.Module, "_apply", on_members)
-    _call_before(nn.Module, "__delattr__", on_members)
-    _call_before(UntypedStorage, "resize_", on_resize)
+    call_before(Optimizer, "load_state_dict", on_change)
+    call_before(nn.Module, "_apply", on_members)
+    call_before(nn.Module, "__delattr__", on_members)
+    call_before(UntypedStorage, "resize_", on_resize)

@@ -59,7 +59,7 @@ inline BlockParts::BlockParts(Options chosen, Frontend& host)
   if (peers) {
     batches = std::make_unique<dist::GlobalBatches>(*peers, trace, storages, recorder);
     evaluator.set_peers(peers.get());
-    team->is_assembled = true;
+    team->is_assembled = team->has_met = true;
     introduce_team();
   }
   account.host_memory().set_idle_relief([this] { return evaluator.drop_spares(); });

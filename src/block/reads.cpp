@@ -29,9 +29,18 @@ void Reads::drew_at_once(std::span<const at::Tensor> results) {
 
 // It would wait for a process that has failed, or that needs this one's shards to get there.
 void Reads::before_collective(const rules::Call& call) {
-  if (team_ != nullptr && team_->is_assembled &&
-      dist::members_of(call.op().schema(), call.arguments()) == team_->meetings.channel().size()) {
+  const std::optional<int64_t> members = dist::members_of(call.op().schema(), call.arguments());
+  if (team_ == nullptr || !team_->is_assembled || !members) {
+    return;
+  }
+  if (*members == team_->meetings.channel().size()) {
+    team_->has_met = true;
     team_->meetings.meet(dist::Topic::Collective);
+  } else if (*members != 1 && team_->shards.is_in_pass()) {
+    throw std::runtime_error(
+        "wholebatch: " + call.op().operator_name().name +
+        " is for only some of the processes, and would keep this one from giving its shards to "
+        "the others. Call it on all of them, or before the forward pass or after backward().");
   }
 }
 

@@ -76,7 +76,7 @@ void last_check(BlockParts& parts) {
   parts.reporter.warn_if_idle();
   parts.frontend.poll_now();
   if (!parts.peers) {
-    if (parts.team && parts.team->is_assembled) {
+    if (parts.team && parts.team->has_met) {
       parts.team->meetings.meet(dist::Topic::Exit);
       parts.team->meetings.close();
     }

@@ -17,7 +17,7 @@ void together(BlockParts& parts, const std::string& what,
               c10::function_ref<void(dist::Team&)> work) {
   TORCH_CHECK(parts.team, "wholebatch: this block has joined no process group.");
   dist::Team& team = *parts.team;
-  team.is_assembled = true;
+  team.is_assembled = team.has_met = true;
   team.meetings.announcing([&] {
     if (const std::optional<BudgetError>& refusal = parts.enforcer.refusal()) {
       throw BudgetError(*refusal);

@@ -192,7 +192,8 @@ std::vector<std::string> Channel::exchange(const std::string& message) {
   return all;
 }
 
-int64_t members_of(const c10::FunctionSchema& schema, const std::vector<c10::IValue>& arguments) {
+std::optional<int64_t> members_of(const c10::FunctionSchema& schema,
+                                  const std::vector<c10::IValue>& arguments) {
   if (schema.name().find("send") != std::string::npos ||
       schema.name().find("recv") != std::string::npos ||
       schema.name().find("p2p") != std::string::npos) {
@@ -201,7 +202,7 @@ int64_t members_of(const c10::FunctionSchema& schema, const std::vector<c10::IVa
   const auto index = schema.argumentIndexWithName(
       schema.name().starts_with("c10d::") ? "process_group" : "group_name");
   if (!index) {
-    return 0;
+    return std::nullopt;
   }
   const c10::IValue& group = arguments[*index];
   if (group.isString()) {

@@ -6,6 +6,7 @@
 #include <ATen/core/function_schema.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -70,9 +71,10 @@ class Channel {
   Traffic traffic_;
 };
 
-/// The size of the group whose processes must all make this call of an operator of c10d, or else
-/// zero.
-int64_t members_of(const c10::FunctionSchema& schema, const std::vector<c10::IValue>& arguments);
+/// The size of the group whose processes all make this call of an operator of c10d. Zero if it is
+/// between two of them, and nothing if it sends nothing.
+std::optional<int64_t> members_of(const c10::FunctionSchema& schema,
+                                  const std::vector<c10::IValue>& arguments);
 
 /// A dense tensor's memory as a row of bytes.
 at::Tensor bytes_of(const at::Tensor& dense);

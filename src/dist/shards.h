@@ -38,6 +38,8 @@ class Shards final : public run::Remote {
 
   void transfer(int64_t ticket, const at::Tensor& whole) override;
 
+  /// Whether a weight has been recorded since gradients were last sent.
+  bool is_in_pass() const { return !tickets_.empty() && !tickets_.back().is_sum; }
   /// The inputs that other processes may yet ask for.
   Values offered() const;
   void renumber(const Values& renumbered);

@@ -12,8 +12,10 @@ struct Team {
 
   Meetings meetings;
   Shards shards;
-  /// All have a block open, and end it together. Until then, the others only hear of a failure.
+  /// All have joined it. Until then, the others only hear of a failure.
   bool is_assembled = false;
+  /// They have done something together, and so end their blocks together.
+  bool has_met = false;
   bool has_shards = false;
 };
 

@@ -42,7 +42,11 @@ int64_t rows_of(const Program& program, const Script& script) {
     const int64_t rows = core_rows(program, step);
     fewest = rows > 0 ? std::min(fewest, rows) : fewest;
   }
-  return fewest;
+  if (fewest < INT64_MAX) {
+    return fewest;
+  }
+  // It ends between layers, and no later sweep takes what it makes.
+  return program.ops[std::ranges::find_if(script.steps, &Step::runs_op)->id].cut.rows;
 }
 
 const std::vector<Cover>& Halos::cover(const Script& script, int64_t rows, Rows micro_batch) {

@@ -166,8 +166,12 @@ def test_options_that_a_block_cannot_serve_are_refused(processes):
 
 def check_one_sided_no_sync(group):
     model = replicated(network(), group)
+    with wb.budget():
+        if group.rank() == 0:
+            assert loss_of(model, batch_of(0)) > 0
     with pytest.raises(RuntimeError, match="calls average_gradients"), wb.budget():
         loss = loss_of(model, batch_of(group.rank()))
+        dist.barrier(group)
         if group.rank() == 0:
             loss.backward()
     assert all(p.grad is None for p in model.parameters())
@@ -239,6 +243,7 @@ def check_maml(group, order, is_inside, learn_lr):
         maml = wb.meta.MAML(wrapper, 0.1, learn_lr=learn_lr)
     else:
         wrapper = replicated(copy.deepcopy(expected), group)
+        wrapper = copy.deepcopy(wrapper) if group is dist.group.WORLD else wrapper
         maml = wrapper.module
     for _ in range(2):
         *early, last = tasks_of(group.rank())
@@ -246,6 +251,8 @@ def check_maml(group, order, is_inside, learn_lr):
             with wrapper.no_sync():
                 for loss in adapt(maml, early):
                     loss.backward()
+            for loss in adapt(maml, early):
+                torch.autograd.grad(loss, list(maml.parameters()))  # This averages nothing.
             sum(adapt(maml, [last, last])).backward()
         tasks = [task for r in range(group.size()) for task in (*tasks_of(r), tasks_of(r)[-1])]
         (sum(adapt(expected, tasks)) / group.size()).backward()

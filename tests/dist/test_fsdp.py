@@ -1,6 +1,7 @@
 """A `fully_shard` model in a block gives what it gives outside, and stays sharded."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -25,7 +26,6 @@ from parallel import (
 from support import assert_same, random_plans
 
 SIZES = pytest.mark.parametrize("size", [2, 3])
-MIB = 1 << 20
 
 
 def training(group, block, steps_inside, options):
@@ -130,6 +130,30 @@ def with_an_optimizer_in_hooks(group, block):
     return model
 
 
+def generating_first(group, block):
+    model = sharded(network(), group)
+    loss_of(model, batch_of(group.rank())).backward()  # FSDP itself cannot start in that mode.
+    with block():
+        with torch.inference_mode():
+            model(batch_of(0)[0])
+        loss_of(model, batch_of(group.rank())).backward()
+    return model
+
+
+def unsharding_by_hand(group, block):
+    model = sharded(network(), group)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    model.unshard(async_op=True)
+    with block():
+        for index in range(2):
+            loss_of(model, batch_of(group.rank(), index)).backward()
+            optimizer.step()
+            model.unshard()
+    model.reshard()
+    loss_of(model, batch_of(group.rank())).backward()
+    return model
+
+
 def on_two_dimensions(group, block, shape):
     mesh = DeviceMesh("cpu", torch.arange(3).view(shape), mesh_dim_names=("replicas", "shards"))
     return parallel.train(group, block, sharded(network(), group, mesh), False)
@@ -144,6 +168,8 @@ PROGRAMS = [
     (with_frozen_and_tied,),
     (evaluating,),
     (reading,),
+    (generating_first,),
+    (unsharding_by_hand,),
     (with_an_optimizer_in_hooks,),
     (on_two_dimensions, (3, 1)),
     (on_two_dimensions, (1, 3)),
@@ -225,13 +251,13 @@ def test_processes_may_have_any_plans(processes):
     processes.run(check_random_plans, 3)
 
 
-def check_sixteen_layers(group, joins, rows, share):
-    model, expected = (network(width=384, depth=16) for _ in range(2))
+def check_sixteen_layers(group, joins, rows, share, width=384, **options):
+    model, expected = (network(width=width, depth=16) for _ in range(2))
     weights = sum(p.nbytes for p in model.parameters())
     batches = [batch_of(rank, rows=rows + 7 * rank) for rank in range(2)]
     sharded(model, group)
-    memory = int(share * weights) + group.rank() * MIB
-    with wb.budget(memory, micro_batch=8, batch_across=group if joins else None) as run:
+    memory = int(share * weights) + group.rank() * weights // 18
+    with wb.budget(memory, micro_batch=8, batch_across=group if joins else None, **options) as run:
         loss_of(model, batches[group.rank()]).backward()
     for batch in [[torch.cat(parts) for parts in zip(*batches, strict=True)]] if joins else batches:
         (loss_of(expected, batch) / (1 if joins else 2)).backward()
@@ -248,6 +274,22 @@ def test_sixteen_layers_need_less_than_their_weights(processes, joins):
     for peak, received, work in processes.run(check_sixteen_layers, 2, joins, 48, 0.85):
         # Half of the weights for each pass, and half of the gradients, or all with batch_across.
         assert peak < 0.92 and received < (2.1 if joins else 1.6) and work < 1.5
+
+
+def check_tight(group, joins, folder):
+    outcomes = set()
+    for rows, share, spill in itertools.product((100, 500), (0.85, 1.4), (None, folder)):
+        try:
+            check_sixteen_layers(group, joins, rows, share, width=128, spill=spill)
+            outcomes.add((rows, share, spill))
+        except wb.BudgetError:
+            pass
+    assert outcomes >= {(100, 1.4, None), (500, 1.4, folder)}
+
+
+@pytest.mark.parametrize("joins", [False, True])
+def test_activations_between_layers_may_not_fit(processes, joins, tmp_path):
+    processes.run(check_tight, 2, joins, str(tmp_path))
 
 
 def test_with_room_each_weight_is_gathered_once(processes):
@@ -269,6 +311,14 @@ def check_refusals(group):
         model(batch[0])
     with pytest.raises(RuntimeError, match="other sharded layers"), wb.budget():
         order(wb.split(torch.ones(3, 15))).sum().backward()
+    with pytest.raises(RuntimeError, match="only some of the processes"), wb.budget():
+        loss = loss_of(model, batch).detach()
+        (dist.send if group.rank() else dist.recv)(loss, 1 - group.rank(), group)
+    with pytest.raises(ZeroDivisionError), wb.budget():
+        model(batch[0])
+        model.to("cpu")  # The journal sees the root's whole weights.
+        raise ZeroDivisionError
+    assert all(hasattr(p, "full_tensor") for p in model.parameters())
     report = wb.plan(lambda *rows: loss_of(model, rows).backward(), *batch, micro_batch=2)
     assert report.sweeps[-1].micro_batch == 2 and all(p.grad is None for p in model.parameters())
     model.set_requires_gradient_sync(False)

@@ -83,11 +83,23 @@ class Shards:
 
     def begin_forward(self, state: State) -> None:
         self._states.add(state)
-        if state._state_ctx.iter_forward_root is None and not _is_in_backward():
-            for member in state._state_ctx.all_states:  # The shards may have changed.
+        if state._state_ctx.iter_forward_root is None:
+            for member in state._state_ctx.all_states:
                 for group in _groups_of(member):
-                    if group not in self._shown:
-                        self._wholes.pop(group, None)
+                    self._forget(group)
+
+    def _forget(self, group: Group) -> None:
+        """The shards may have changed since its last forward pass."""
+        if group not in self._shown and not _is_in_backward():
+            self._wholes.pop(group, None)
+
+    def _is_in_forward(self) -> bool:
+        return any(state._state_ctx.iter_forward_root for state in self._states)
+
+    def unshard(self, group: Group) -> None:
+        if not self._is_in_forward():
+            self._forget(group)
+        self._show(group)
 
     def add(self, group: Group) -> None:
         """Call with the block's modes off."""
@@ -100,7 +112,7 @@ class Shards:
     def knows(self, group: Group) -> bool:
         return group in self._groups
 
-    def show(self, group: Group) -> None:
+    def _show(self, group: Group) -> None:
         if group not in self._wholes:
             self._wholes[group] = [self._unshard(group, weight) for weight in group.fsdp_params]
         self._shown.add(group)
@@ -128,9 +140,10 @@ class Shards:
 
     def _unshard(self, group: Group, weight: Weight) -> nn.Parameter:
         dtype = weight.param_dtype or weight.sharded_param.dtype
-        data = self._team.engine.unshard(self._shard(group, weight), dtype, group.device)
-        whole = nn.Parameter(data, requires_grad=weight.sharded_param.requires_grad)
-        if whole.requires_grad and not whole.is_inference():
+        with torch.inference_mode(False):  # A root keeps it for its next forward pass.
+            data = self._team.engine.unshard(self._shard(group, weight), dtype, group.device)
+            whole = nn.Parameter(data, requires_grad=weight.sharded_param.requires_grad)
+        if whole.requires_grad:
             whole.register_post_accumulate_grad_hook(functools.partial(self._note_gradient, weight))
         return whole
 
@@ -139,10 +152,9 @@ class Shards:
 
     def before_backward(self) -> None:
         """Checkpointing calls parts of a module again, with no hook of FSDP's."""
-        is_in_forward = any(state._state_ctx.iter_forward_root for state in self._states)
-        self._shown_before_backward = set(self._shown) if is_in_forward else None
+        self._shown_before_backward = set(self._shown) if self._is_in_forward() else None
         for group in self._wholes:
-            self.show(group)
+            self._show(group)
 
     def after_backward(self) -> None:
         if self._shown_before_backward is None:
@@ -169,11 +181,14 @@ class Shards:
         assert self._team.group is not None
         sums.reverse()
         for group, weight in weights:
-            if (local := sums.pop()) is None:
+            parameter, local = weight.sharded_param, sums.pop()
+            fills_in = getattr(group, "reduce_scatter_unused_params", False)
+            if local is None and fills_in and parameter.requires_grad:
+                local = torch.zeros_like(weight._sharded_local_tensor)
+            if local is None:
                 continue
             if not self._team.shares_batch:
                 local.div_(group.gradient_divide_factor or self._team.group.size())
-            parameter = weight.sharded_param
             gradient = weight.to_sharded_dtensor(local.to(parameter.grad_dtype or local.dtype))
             if parameter.grad is None:
                 parameter.grad = gradient
@@ -195,6 +210,11 @@ class Shards:
         self.rest()
         self._wholes.clear()
         self._with_gradients.clear()
+
+    def undo(self) -> None:
+        """The journal may have put whole weights back."""
+        self._shown.update(self._groups)
+        self.rest()
 
 
 def _groups_of(state: State) -> list[Group]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import distributed
 from .._budget import _current_wrappers
+from .._journal import call_before
 from .ddp import DDP, is_in_forward, parameters_of
 
 _wrappers: weakref.WeakSet[DDP] = weakref.WeakSet()
@@ -19,13 +20,14 @@ _wrappers: weakref.WeakSet[DDP] = weakref.WeakSet()
 _passes: weakref.WeakKeyDictionary[DDP, int] = weakref.WeakKeyDictionary()
 
 
-def _note_wrapper(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
+def _note_wrapper(parent: nn.Module, *_: object) -> None:
     if isinstance(parent, DDP):
         _wrappers.add(parent)
 
 
 # A module knows nothing of its parents.
 nn.modules.module.register_module_module_registration_hook(_note_wrapper)
+call_before(DDP, "__setstate__", _note_wrapper)
 
 
 class Unwrapped(nn.Module):
@@ -39,6 +41,15 @@ class Unwrapped(nn.Module):
         return self.module(*args, **kwargs)
 
 
+def _is_accumulating() -> bool:
+    """Whether the running node's gradient goes to `.grad`, and not back from `autograd.grad`."""
+    try:
+        next_node = torch._C._current_autograd_node().next_functions[0][0]
+        return bool(torch._C._will_engine_execute_node(next_node))
+    except RuntimeError:  # That is its answer for a leaf under `autograd.grad`.
+        return False
+
+
 class _Averager:
     """A hook that has the gradients averaged once, at the end of each backward pass."""
 
@@ -46,6 +57,8 @@ class _Averager:
         self.wrapper, self.others = wrapper, others
 
     def __call__(self, *_: object) -> None:
+        if not _is_accumulating():
+            return
         present = torch._C._current_graph_task_id()
         if _passes.get(self.wrapper) == present or not self.wrapper.require_backward_grad_sync:
             return

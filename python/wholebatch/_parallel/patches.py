@@ -70,9 +70,10 @@ def _begin_forward(block: Wrappers, method: Method, state: Any, *args: Any) -> A
 def _unshard(block: Wrappers, _: Method, group: Any, *_args: Any, **_kwargs: Any) -> None:
     if not (shards := block.shards()).knows(group):
         with _unrecorded():
-            group._to_sharded()  # A pass before the block may have left it gathered.
+            group.wait_for_unshard()  # A call before the block may have left it gathered.
+            group._to_sharded()
             shards.add(group)
-    shards.show(group)
+    shards.unshard(group)
 
 
 def _before_group(block: Wrappers, method: Method, group: Any, _: Any, *inputs: Any) -> Any:

@@ -51,16 +51,16 @@ class Team:
                 f"the ranks {dist.get_process_group_ranks(group)}, and {other} has "
                 f"{dist.get_process_group_ranks(self.group)}. Give both the same ranks."
             )
+        self.engine.join(self.group or group, assembles)
         self.group = self.group or group
-        self.engine.join(self.group, assembles)
         self._is_assembled |= assembles
 
-    def note_success(self) -> None:
+    def note_success(self, has_wrappers: bool) -> None:
         if self._site is None or self.shares_batch:
             return
         if self.group is not None and self._is_assembled:
             _groups[self._site] = self.group
-        elif self.group is None:
+        elif not has_wrappers:
             _groups.pop(self._site, None)
 
     def note_failure(self) -> None:

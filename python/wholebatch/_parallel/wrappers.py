@@ -51,7 +51,10 @@ class Wrappers:
         for member in self._members():
             member.close()
 
+    def note_success(self) -> None:
+        self.team.note_success(has_wrappers=bool(self._members()))
+
     def undo(self) -> None:
-        for replica in self._replicas.values():
-            replica.undo()
+        for member in self._members():
+            member.undo()
         self.team.note_failure()
