@@ -44,6 +44,10 @@ struct Shard {
 
 struct BlockParts;
 
+namespace run {
+class Compiler;
+}
+
 /// Not thread-safe: the front end serialises the calls of autograd's threads.
 class Block {
  public:
@@ -52,6 +56,9 @@ class Block {
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
   ~Block();
+
+  /// Has the regions of sweeps compiled from now on. It must outlive the block.
+  void set_compiler(run::Compiler* compiler);
 
   /// Records or runs one call from below autograd, and leaves its returns on the stack.
   void dispatch(const c10::OperatorHandle& op, torch::jit::Stack& stack);

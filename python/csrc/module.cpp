@@ -7,7 +7,9 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "aten/shortcut.h"
 #include "calls.h"
+#include "compiler.h"
 #include "distributed.h"
 #include "frontend.h"
 #include "guarded_method.h"
@@ -25,6 +27,11 @@ class Engine {
  public:
   Engine(const Options& options, const py::object& hooks)
       : frontend_(hooks), block_(options, frontend_) {}
+
+  void set_compiler(const py::object& compile) {
+    compiler_.emplace(compile);
+    block_.set_compiler(&*compiler_);
+  }
 
   /// The block, for this thread alone while the result lives. An evaluation gives up the GIL, and
   /// autograd has a thread for each device.
@@ -77,6 +84,7 @@ class Engine {
 
  private:
   PythonFrontend frontend_;
+  std::optional<PythonCompiler> compiler_;
   Block block_;
   std::recursive_mutex mutex_;
   int turns_ = 0;
@@ -139,6 +147,38 @@ void translate(std::exception_ptr error) {
   }
 }
 
+/// Set once, and never freed.
+struct {
+  py::handle mode_class;
+  py::handle engine_name;
+} shortcut_state;
+
+bool take_shortcut(void* mode, const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const py::gil_scoped_acquire acquire;
+  const py::handle object(static_cast<PyObject*>(mode));
+  if (!py::type::handle_of(object).is(shortcut_state.mode_class)) {
+    return false;
+  }
+  const py::object held = object.attr(shortcut_state.engine_name);
+  if (held.is_none()) {
+    return false;
+  }
+  try {
+    auto& engine = held.cast<Engine&>();
+    engine.lines().note_operator();
+    (*Engine::Turn(engine)).dispatch(op, stack);
+    return true;
+  } catch (...) {
+    // PyTorch would not know the engine's errors. A function of this module translates them.
+    const std::exception_ptr error = std::current_exception();
+    const py::object result = py::reinterpret_steal<py::object>(
+        PyObject_CallNoArgs(py::cpp_function([&] { std::rethrow_exception(error); }).ptr()));
+    python_error raised;
+    raised.persist();
+    throw std::move(raised);
+  }
+}
+
 void bind_options(py::module_& module) {
   py::class_<Amount>(module, "Amount")
       .def(py::init<>())
@@ -172,6 +212,7 @@ PYBIND11_MODULE(_C, module) {
       .def("to_table", &Report::to_table);
   py::class_<Engine>(module, "Engine")
       .def(py::init<const Options&, const py::object&>())
+      .def("set_compiler", &Engine::set_compiler)
       .def("dispatch", dispatch)
       .def("split", split)
       .def("keep", in_turn(&Block::keep))
@@ -205,11 +246,18 @@ PYBIND11_MODULE(_C, module) {
            [](Engine& engine) { return (*Engine::Turn(engine)).is_partly_applied(); })
       .def("abort", &Engine::abort)
       .def("is_open", [](Engine& engine) { return (*Engine::Turn(engine)).is_open(); });
+  module.def("install_shortcut", [](const py::type& mode_class) {
+    shortcut_state = {mode_class.inc_ref(), PyUnicode_InternFromString("engine")};
+    install_shortcut(take_shortcut);
+  });
   module.def("has_data", has_data);
   module.def("empty_cache", empty_cache);
   module.def(
-      "set_trial", [](uint64_t seed, bool batch_slides) { plan::set_trial({seed, batch_slides}); },
-      py::arg("seed") = 0, py::arg("batch_slides") = false);
+      "set_trial",
+      [](uint64_t seed, bool batch_slides, bool compiles_all) {
+        plan::set_trial({seed, batch_slides, compiles_all});
+      },
+      py::arg("seed") = 0, py::arg("batch_slides") = false, py::arg("compiles_all") = false);
   module.def("planning_seconds", plan::planning_seconds);
 }
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _journal, _modes, _objects, _trees, _wrappers
+from . import _inductor, _journal, _modes, _objects, _trees, _wrappers
 from ._errors import BudgetError
 from ._extension import _C
 from ._groups import announcing, checked_group
@@ -41,10 +41,13 @@ class _Session:
         self.group = owner._group
         self.modes = (DispatchMode(), FunctionMode(owner._draws_as_torch))  # type: ignore[no-untyped-call]
         self.has_peers = self.modes[0].has_peers = self.group is not None
+        self.compiler = _inductor.Compiler() if owner._compiles and _inductor.works() else None
         self.engine = _C.Engine(owner._options, Hooks(self.modes[0]))
+        if self.compiler is not None:
+            self.engine.set_compiler(self.compiler.compile)
         self.journal = _journal.Journal()
         self.wrappers = Wrappers(Team(self.engine, self.group, find_site(Hooks.is_library)))
-        self.has_started = False
+        self.has_started = self.has_left = False
         self.has_failed = False
 
     def start(self) -> None:
@@ -71,6 +74,7 @@ class _Session:
         self.wrappers.close()
         patches.remove(self)
         _wrappers.resume_compiling(self)
+        self.has_left = True
 
     def finish(self, rehearsal: bool) -> _C.Report:
         for tensor in self.journal.state():
@@ -93,7 +97,10 @@ class _Session:
 
     def abort(self, error: BaseException | None) -> None:
         """Ends the block unless it has ended well."""
-        self.leave()
+        if not self.has_left:
+            self.leave()
+        if self.compiler is not None:
+            self.compiler.close()
         self.has_failed |= self.engine.is_open()
         if self.has_failed:
             try:
@@ -211,6 +218,8 @@ class budget:
         enabled: False runs the body as plain PyTorch.
         atomic: False gives up "all or nothing" for memory. Gradients are added in place, and an
             optimizer in the block updates each layer as soon as its gradient is final.
+        compile: Have PyTorch's Inductor compile the elementwise work of micro-batches. The first
+            step at each shape takes longer.
 
     >>> import torch, wholebatch as wb
     >>> model, x, y = torch.nn.Linear(8, 3), torch.randn(100, 8), torch.randint(3, (100,))
@@ -232,6 +241,7 @@ class budget:
         batch_across: "ProcessGroup | None" = None,
         enabled: bool = True,
         atomic: bool = True,
+        compile: bool = False,
     ) -> None:
         # The options do not own the group.
         self._group = None if batch_across is None else checked_group(batch_across, "batch_across")
@@ -252,7 +262,7 @@ class budget:
                 self._group,
                 bool(atomic),
             )
-        self._enabled = bool(enabled)
+        self._enabled, self._compiles = bool(enabled), bool(compile)
         self._session: _Session | None = None
         self._report: Report | _C.Report | None = None
 

@@ -58,6 +58,7 @@ class DispatchMode(TorchDispatchMode):
         return self.engine.dispatch(func, args, kwargs)
 
 
+_C.install_shortcut(DispatchMode)  # See Note [Shortcut].
 _PLAIN = Tensor.__torch_dispatch__
 _fake_mode = functools.partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
 
@@ -126,6 +127,8 @@ class FunctionMode(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if func in _ordinary:
+            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         if (engine := self.engine) is None:
             return func(*args, **kwargs)
@@ -142,11 +145,13 @@ class FunctionMode(TorchFunctionMode):
             return handler(engine, func, *args, **kwargs)
         if _is_foreign(func) and func not in self._followed:
             return self._call_foreign(engine, func, types, args, kwargs)
+        if len(_ordinary) < _MOST_ORDINARY and _is_pytorchs(func):
+            _ordinary.add(func)
         return func(*args, **kwargs)
 
     def _around(self, func: Function) -> contextlib.AbstractContextManager[None]:
         is_backward = func is torch.autograd.backward or func is torch.autograd.grad
-        if is_backward and self.wrappers and torch._C._current_graph_task_id() == -1:
+        if is_backward and self.wrappers is not None and torch._C._current_graph_task_id() == -1:
             return self.wrappers.backward()
         return contextlib.nullcontext()
 
@@ -194,6 +199,8 @@ def push(modes: Modes) -> None:
 
 def sweep() -> None:
     """Takes the modes of ended blocks off this thread's stacks, wherever they lie."""
+    if not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()):
+        return
     _sweep(
         torch.utils._python_dispatch._get_current_dispatch_mode_stack(),
         functools.partial(torch._C._pop_torch_dispatch_stack, None),
@@ -213,6 +220,16 @@ def _sweep(stack: Sequence[object], pop: Callable[[], object], put: Callable[[An
     lifted = [pop() for _ in itertools.dropwhile(is_live, stack)]
     for mode in filter(is_live, reversed(lifted)):
         put(mode)
+
+
+#: Functions of PyTorch that have been found to need no handler.
+_ordinary: set[Function] = set()
+_MOST_ORDINARY = 4096
+
+
+def _is_pytorchs(func: Function) -> bool:
+    kinds = types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType
+    return isinstance(func, (*kinds, types.FunctionType)) and not _is_foreign(func)
 
 
 def _is_foreign(func: Function) -> bool:

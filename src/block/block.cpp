@@ -55,6 +55,8 @@ BlockParts& Block::open() const {
   return *parts_;
 }
 
+void Block::set_compiler(run::Compiler* compiler) { open().evaluator.set_compiler(compiler); }
+
 void Block::dispatch(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   BlockParts& parts = open();
   parts.evaluator.release_finished();

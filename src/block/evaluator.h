@@ -25,6 +25,7 @@ class Evaluator final : private dist::Evaluations {
 
   /// With peers, what owes anything to the batch is computed together with them.
   void set_peers(dist::Peers* peers) { launcher_.set_peers(peers_ = peers); }
+  void set_compiler(run::Compiler* compiler) { launcher_.set_compiler(compiler); }
   void set_team(dist::Team* team) { launcher_.set_remote(shards_ = &team->shards); }
 
   /// Computes `values` in mid-step. `due` gives the values that the block's exit would compute, in

@@ -21,6 +21,7 @@ class Launcher {
 
   /// With peers, what owes anything to the batch is computed together with them.
   void set_peers(dist::Peers* peers) { peers_ = peers; }
+  void set_compiler(run::Compiler* compiler) { compiler_ = compiler; }
   void set_remote(run::Remote* remote) { remote_ = remote; }
 
   /// Call before `limits_for`, so that what libraries keep for this step counts as spent.
@@ -54,6 +55,7 @@ class Launcher {
   Frontend& frontend_;
   dist::Peers* peers_ = nullptr;
   run::Remote* remote_ = nullptr;
+  run::Compiler* compiler_ = nullptr;
   bool has_delivered_ = false;
 };
 

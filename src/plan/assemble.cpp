@@ -16,6 +16,15 @@ constexpr double kFill = 0.9;
 /// lower the floor by little, and make the step many times slower.
 constexpr double kLeastPieceBytes = 1 << 16;
 
+/// A sweep is cut finer than the budget needs only while its calls cost less than this share of it.
+constexpr double kMostOverhead = 0.03;
+
+/// The same number of micro-batches, evened out.
+int64_t evened(int64_t rows, int64_t most) {
+  const int64_t pieces = (rows + most - 1) / most;
+  return (rows + pieces - 1) / pieces;
+}
+
 /// Writes a plan's script, and surveys its sweeps on the way.
 class Sequencer {
  public:
@@ -301,21 +310,23 @@ class Measurer {
     sweep.own = problem_.own(demand.rows);
     note_peak(workspace.at_end);
     const int64_t taken = ledger_.bytes() + workspace.during;
+    int64_t priced = 0;
     if (sweep.own.count > 0) {
       const int64_t given = sizer ? sizer(sweep.rows) : 0;
-      sweep.micro_batch = given > 0 ? given : choose_micro_batch(sweep, demand, taken);
+      priced = sweep.micro_batch = given > 0 ? given : choose_micro_batch(sweep, demand, taken);
+      sweep.micro_batch = given > 0 ? given : sized_for_cache(sweep, demand);
     }
     const auto [bytes, step] = peak_of(demand, std::min(sweep.micro_batch, sweep.own.count));
     // In the search for the floor, only a sweep that would raise it is worth nesting.
     const int64_t allowed = goal_.less_than ? plan_.least_bytes : limits_.bytes;
-    if (nester_ && sweep.micro_batch == 1 && !program_.axes[sweep.axis].slides &&
+    if (nester_ && priced == 1 && !program_.axes[sweep.axis].slides &&
         (sizer || taken + bytes > allowed) && nest(index, demand, workspace.during, bytes)) {
       return;
     }
     note_peak(workspace.during + bytes, step);
     // Costs are those of the global batch, as if all processes cut their rows as this one does.
     const int64_t own = sweep.own.count;
-    const int64_t cuts = own > 0 ? (own - 1) / sweep.micro_batch * sweep.rows / own : 0;
+    const int64_t cuts = own > 0 ? (own - 1) / priced * sweep.rows / own : 0;
     add_cost(demand.work + demand.traffic + static_cast<double>(cuts + 1) * demand.overhead,
              demand.work + static_cast<double>(cuts + 1) * demand.local_work);
   }
@@ -342,9 +353,22 @@ class Measurer {
     if (const int64_t cap = limits_.most_at_once(sweep.rows); is_batch && cap <= fitting) {
       return cap;
     }
-    // The same number of micro-batches, evened out.
-    const int64_t pieces = (rows + fitting - 1) / fitting;
-    return (rows + pieces - 1) / pieces;
+    return evened(rows, fitting);
+  }
+
+  /// No more than the sweep has. The cost model knows no caches, and prices the larger size.
+  int64_t sized_for_cache(const Sweep& sweep, const Demand& demand) const {
+    const double cache = device_of(program_.device).cache_bytes;
+    if (cache == 0 || limits_.micro_batch != INT64_MAX || sweep.micro_batch <= 1) {
+      return sweep.micro_batch;
+    }
+    const double cached = cache / std::max(1.0, demand.peaks.front().first.per_row);
+    const double cheap = static_cast<double>(sweep.rows) * demand.overhead /
+                         (kMostOverhead * (demand.work + demand.traffic));
+    const double rows = std::ceil(std::max({cached, cheap, 1.0}));
+    return rows < static_cast<double>(sweep.micro_batch)
+               ? evened(sweep.own.count, static_cast<int64_t>(rows))
+               : sweep.micro_batch;
   }
 
   /// Gives the newest sweep a body, if there is one that serves. See Note [Nesting].

@@ -11,6 +11,7 @@ constexpr Device kCpu{.flops_per_second = 100e9,
                       .memory_bytes_per_second = 10e9,
                       .spill_bytes_per_second = 3e9,
                       .seconds_per_call = 4e-6,
+                      .cache_bytes = 16 << 20,
                       .alignment = 64};
 
 /// What training steps reach on an H100, with pinned memory behind PCIe, under PyTorch's caching

@@ -14,6 +14,8 @@ struct Device {
   double memory_bytes_per_second = 0;
   double spill_bytes_per_second = 0;
   double seconds_per_call = 0;
+  /// A micro-batch that takes no more than this stays in its caches. Zero if that is not sought.
+  double cache_bytes = 0;
   /// Its allocator rounds sizes up to this, and sizes from `large_bytes` on to `large_alignment`.
   int64_t alignment = 1;
   int64_t large_bytes = INT64_MAX;

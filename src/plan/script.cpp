@@ -1,10 +1,33 @@
 #include "plan/script.h"
 
 #include <ranges>
+#include <unordered_set>
 
 namespace wholebatch::plan {
 
+namespace {
+
 using Action = Step::Action;
+
+template <class IsFirstSight>
+void find_deaths(const Program& program, Script& script, IsFirstSight is_first_sight) {
+  std::vector<std::pair<size_t, SlotId>> deaths;
+  for (size_t index = script.steps.size(); index-- > 0;) {
+    for_pieces(program, script.steps[index], [&](SlotId id, bool) {
+      if (is_first_sight(id)) {
+        deaths.emplace_back(index, id);
+      }
+    });
+  }
+  for (size_t index = 0; index < script.steps.size(); ++index) {
+    script.dying.open();
+    for (; !deaths.empty() && deaths.back().first == index; deaths.pop_back()) {
+      script.dying.append(deaths.back().second);
+    }
+  }
+}
+
+}  // namespace
 
 ScriptWriter::ScriptWriter(const Program& program, const Schedule& schedule,
                            const std::vector<Stored>& stored)
@@ -51,26 +74,14 @@ Script ScriptWriter::write(int32_t sweep) {
       }
     }
   }
-  find_dying(script);
+  ++sight_;
+  find_deaths(program_, script, [&](SlotId id) { return is_first_sight(id); });
   return script;
 }
 
-void ScriptWriter::find_dying(Script& script) {
-  ++sight_;
-  std::vector<std::pair<size_t, SlotId>> deaths;
-  for (size_t index = script.steps.size(); index-- > 0;) {
-    for_pieces(program_, script.steps[index], [&](SlotId id, bool) {
-      if (is_first_sight(id)) {
-        deaths.emplace_back(index, id);
-      }
-    });
-  }
-  for (size_t index = 0; index < script.steps.size(); ++index) {
-    script.dying.open();
-    for (; !deaths.empty() && deaths.back().first == index; deaths.pop_back()) {
-      script.dying.append(deaths.back().second);
-    }
-  }
+void find_dying(const Program& program, Script& script) {
+  std::unordered_set<SlotId> seen;
+  find_deaths(program, script, [&](SlotId id) { return seen.insert(id).second; });
 }
 
 bool can_start_early(const Program& program, Step step) {

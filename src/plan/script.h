@@ -47,7 +47,6 @@ class ScriptWriter {
  private:
   /// The entry for a slot that this sweep reads or writes, or null.
   const Stored* find(SlotId id, int32_t sweep) const;
-  void find_dying(Script& script);
   bool is_first_sight(SlotId id) { return std::exchange(seen_[id], sight_) != sight_; }
 
   const Program& program_;
@@ -59,6 +58,9 @@ class ScriptWriter {
   std::vector<uint32_t> seen_;
   uint32_t sight_ = 0;
 };
+
+/// Fills in `dying` for the steps of a sweep.
+void find_dying(const Program& program, Script& script);
 
 /// Whether a step of a sweep brings a micro-batch from outside the device that is there already,
 /// and so can be asked for early.

@@ -8,6 +8,7 @@ namespace {
 // NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
 std::atomic<uint64_t> seed{0};
 std::atomic<bool> batch_slides{false};
+std::atomic<bool> compiles_all{false};
 std::atomic<double> seconds_of_planning{0};
 // NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
 
@@ -16,9 +17,10 @@ std::atomic<double> seconds_of_planning{0};
 void set_trial(Trial trial) {
   seed = trial.seed;
   batch_slides = trial.batch_slides;
+  compiles_all = trial.compiles_all;
 }
 
-Trial trial() { return {seed, batch_slides}; }
+Trial trial() { return {seed, batch_slides, compiles_all}; }
 
 double planning_seconds() { return seconds_of_planning; }
 

@@ -12,6 +12,8 @@ struct Trial {
   uint64_t seed = 0;
   /// The user's batch passes through factors that slide.
   bool batch_slides = false;
+  /// With a compiler, no region is too small for it.
+  bool compiles_all = false;
 };
 
 /// For all threads.

@@ -7,6 +7,7 @@
 #include "aten/internals.h"
 #include "aten/storage.h"
 #include "plan/halo.h"
+#include "run/compiled_region.h"
 #include "run/invoke.h"
 #include "run/transfer.h"
 
@@ -37,7 +38,7 @@ bool is_term_outside(const ir::Signature* signature, int32_t result) {
 // Note [Reuse]
 // Memory is overwritten only through a tensor that nothing else holds, which is checked on the
 // spot. The plan merely says when a slot lets go. So a wrong plan could cost memory, but no value.
-class Executor final : private Wholes {
+class Executor final : private Wholes, private Pieces {
  public:
   /// `outer` is the executor of the sweep whose body this plan is, if it is one.
   Executor(const plan::Plan& plan, std::span<const Data> leaves, const Bindings& bindings,
@@ -170,7 +171,14 @@ class Executor final : private Wholes {
     if (!writer_) {
       writer_.emplace(plan_.writer());
     }
-    const plan::Script script = writer_->write(index);
+    plan::Script script = writer_->write(index);
+    if (resources_.compiler != nullptr) {
+      if (!finder_) {
+        finder_.emplace(plan_, resources_.slack);
+      }
+      regions_ = finder_->find(sweep, script);
+      compiled_.clear();
+    }
     if (exchange_ != nullptr) {
       exchange_->begin_round();
     }
@@ -207,7 +215,13 @@ class Executor final : private Wholes {
       return covers != nullptr ? (*covers)[index] : Cover{rows_, rows_};
     };
     auto early = early_steps_.begin();
-    for (size_t index = 0; const Step step : script.steps) {
+    auto region = regions_.begin();
+    for (size_t index = 0; index < script.steps.size();) {
+      if (region != regions_.end() && region->begin == index && run_region(script, *region++)) {
+        index = std::prev(region)->end;
+        continue;
+      }
+      const Step step = script.steps[index];
       dying_ = script.dying[index];
       if (early == early_steps_.end() || *early != index) {
         run_step(step, cover_of(index));
@@ -230,6 +244,44 @@ class Executor final : private Wholes {
       }
       ++index;
     }
+  }
+
+  /// See Note [Regions]. A short last micro-batch is compiled only if it is much of the sweep.
+  bool run_region(const plan::Script& script, Region region) {
+    constexpr int64_t kFewMicroBatches = 4;
+    if (rows_.count < sweep_->micro_batch && rows_.count * kFewMicroBatches < sweep_->own.count) {
+      return false;
+    }
+    resources_.poll();
+    const auto entry = compiled_.try_emplace({region.begin, rows_.count}, program_, script, region,
+                                             static_cast<Pieces&>(*this), *resources_.compiler);
+    if (!entry.first->second.run(*this)) {
+      return false;
+    }
+    for (size_t index = region.begin; index < region.end; ++index) {
+      dying_ = script.dying[index];
+      let_go();
+    }
+    return true;
+  }
+
+  at::Tensor operand_of(OpId id, size_t index) override {
+    find_slices(program_.ops[id], rows_);
+    return operand(program_.ops[id], index, program_.operands[id][index], {});
+  }
+
+  TensorType piece_type(SlotId id) override {
+    const Slot& slot = program_.slots[id];
+    return {geometry(id, rows_.count), as_kernel(slot.signature->origin()).elements[slot.result]};
+  }
+
+  std::span<const c10::IValue> scalars_of(OpId id) override {
+    return scalars(program_.ops[id], as_kernel(program_.ops[id].signature->origin()));
+  }
+
+  void set_piece(SlotId id, at::Tensor piece) override {
+    states_[id].piece = std::move(piece);
+    states_[id].rows = rows_;
   }
 
   /// Of a step that `can_start_early`.
@@ -536,6 +588,10 @@ class Executor final : private Wholes {
   std::unordered_map<PieceKey, ir::Geometry, c10::hash<PieceKey>> geometries_;
   std::optional<plan::ScriptWriter> writer_;
   std::optional<plan::Halos> halos_;
+  std::optional<RegionFinder> finder_;
+  /// Those of the present sweep, and by its first step and the rows, each one's compiled form.
+  std::vector<Region> regions_;
+  std::map<std::pair<size_t, int64_t>, CompiledRegion> compiled_;
 
   /// The present sweep and its micro-batch. Null between sweeps.
   const plan::Sweep* sweep_ = nullptr;

@@ -12,6 +12,8 @@
 
 namespace wholebatch::run {
 
+class Compiler;
+
 /// The data of a whole value: in memory, on disk, or both.
 struct Data {
   at::Tensor tensor;
@@ -38,6 +40,10 @@ struct Resources {
   std::function<void(int32_t root, const at::Tensor& data)> deliver;
   /// May be null if no op is remote.
   Remote* remote = nullptr;
+  /// Null if nothing is to be compiled. See Note [Regions].
+  Compiler* compiler = nullptr;
+  /// The memory that the budget has beyond the plan's peak.
+  int64_t slack = 0;
 };
 
 /// Computes a plan's roots. It changes no leaf, so a run that fails can be repeated, unless it has

@@ -92,10 +92,10 @@ def _reshard(block: Wrappers, method: Method, group: Any) -> None:
 
 
 @functools.cache
-def _handlers() -> list[tuple[type, str, Method]]:
+def _handlers(has_processes: bool) -> list[tuple[type, str, Method]]:
     """Each takes the block's wrappers, the method that it replaces, and that one's arguments."""
     handlers: list[tuple[type, str, Method]] = [(nn.DataParallel, "forward", _data_parallel)]
-    if not torch.distributed.is_available():
+    if not has_processes:
         return handlers
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
@@ -133,9 +133,10 @@ def _patched(method: Method, handler: Method, current: Callable[[], Wrappers | N
 
 def install(user: object, current: Callable[[], Wrappers | None]) -> None:
     """`current` gives the wrappers of the calling thread's block."""
+    has_processes = torch.distributed.is_available() and torch.distributed.is_initialized()
     with _lock:
         _users.add(user)
-        for owner, name, handler in _handlers():
+        for owner, name, handler in _handlers(has_processes):
             if (owner, name) not in _replaced:
                 _replaced[owner, name] = vars(owner).get(name)
                 setattr(owner, name, _patched(getattr(owner, name), handler, current))
