@@ -1,11 +1,16 @@
 """Time and memory, as the benchmarks take them. Memory needs Linux."""
 
 import ctypes
+import functools
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 import wholebatch as wb
 
@@ -25,6 +30,37 @@ def median_seconds(steps: Mapping[Key, Step], rounds: int) -> dict[Key, float]:
             step()
             taken[key].append(time.perf_counter() - began)
     return {key: statistics.median(seconds) for key, seconds in taken.items()}
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    fields = {name.strip(): value.strip() for name, _, value in (x.partition(":") for x in lines)}
+    name = ", ".join(f"{key} {fields[key]}" for key in ("cpu family", "model") if key in fields)
+    threads, instructions = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    return f"{fields.get('model name', 'unnamed')} ({name}), {instructions}, {threads} threads"
+
+
+def products_of(step: Step) -> Step:
+    """Only the step's matrix products, convolutions and attention, as PyTorch computes them."""
+    calls: list[Step] = []
+
+    class Collector(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: object, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            call = functools.partial(func, *args, **(kwargs or {}))
+            if func.overloadpacket in flop_registry or "attention" in func.name():
+                calls.append(call)
+            return call()
+
+    @torch.no_grad()
+    def products() -> None:
+        for call in calls:
+            call()
+
+    with Collector():
+        step()
+    return products
 
 
 def resident_bytes(field: str = "VmRSS:") -> int:

@@ -114,6 +114,13 @@ def random_plans(seed):
         _C.set_trial()
 
 
+@contextlib.contextmanager
+def requests_to_compile():
+    """Yields a mock that is called by each block with `compile=True`. Nothing is compiled."""
+    with mock.patch("wholebatch._inductor.works", return_value=False) as works:
+        yield works
+
+
 def run_step(step, *args, seed=0, **options):
     """Runs `step` in a block on copies of `args`. Returns a snapshot of all, and the report."""
     args = copy.deepcopy(args)

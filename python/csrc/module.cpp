@@ -13,6 +13,7 @@
 #include "distributed.h"
 #include "frontend.h"
 #include "guarded_method.h"
+#include "kernels/products.h"
 #include "plan/trial.h"
 #include "rules.h"
 #include "watch.h"
@@ -171,7 +172,7 @@ bool take_shortcut(void* mode, const c10::OperatorHandle& op, torch::jit::Stack&
   } catch (...) {
     // PyTorch would not know the engine's errors. A function of this module translates them.
     const std::exception_ptr error = std::current_exception();
-    const py::object result = py::reinterpret_steal<py::object>(
+    const auto result = py::reinterpret_steal<py::object>(
         PyObject_CallNoArgs(py::cpp_function([&] { std::rethrow_exception(error); }).ptr()));
     python_error raised;
     raised.persist();
@@ -258,6 +259,7 @@ PYBIND11_MODULE(_C, module) {
         plan::set_trial({seed, batch_slides, compiles_all});
       },
       py::arg("seed") = 0, py::arg("batch_slides") = false, py::arg("compiles_all") = false);
+  module.def("try_products", ops::try_products);
   module.def("planning_seconds", plan::planning_seconds);
 }
 

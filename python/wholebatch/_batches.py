@@ -56,6 +56,7 @@ class Settings:
             )
         return self._parallel if processes > 1 else None
 
-    def block(self, parallel: Parallel = None) -> budget:
+    def block(self, parallel: Parallel = None, *, host_compiles: bool = False) -> budget:
+        """`compile` is on if the host was asked to compile, unless `wrap` was given it."""
         group = torch.distributed.group.WORLD if parallel == "batch" else None
-        return budget(self.memory, batch_across=group, **self.options)
+        return budget(self.memory, batch_across=group, **{"compile": host_compiles, **self.options})

@@ -358,6 +358,19 @@ def split_together(trees: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
     return batch
 
 
+def _splits_alone(tensor: torch.Tensor, dim: object) -> bool:
+    """Splits a tensor if that is simple, as it mostly is, in a fraction of the time for a tree."""
+    session = _open_session()
+    if session is None or session.has_peers or type(dim) is not int:
+        return False
+    with torch._C.DisableTorchFunction():
+        if not (_trees.is_dense(tensor) and 0 <= dim < tensor.dim()):
+            return False
+    _wrappers.check_splittable(tensor, "batch")
+    session.engine.split([("batch", tensor, dim)])
+    return True
+
+
 def split(tree: Tree, dim: Any = 0) -> Tree:
     """Marks the batch axis of the tensors in a tensor, tuple, list, mapping or dataclass.
 
@@ -381,6 +394,8 @@ def split(tree: Tree, dim: Any = 0) -> Tree:
     >>> total
     tensor(120.)
     """
+    if type(tree) is torch.Tensor and _splits_alone(tree, dim):
+        return tree
     batch: Tree = split_together({"batch": (tree, dim)})["batch"]
     return batch
 

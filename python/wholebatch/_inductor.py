@@ -3,12 +3,13 @@
 import concurrent.futures
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ._modes import Hooks
 
 Replay = Callable[[list[Tensor]], list[Tensor]]
 Function = Callable[..., Sequence[Tensor]]
@@ -57,7 +58,7 @@ def _warn_once(message: str, error: Exception) -> None:
     if message not in _warned:
         _warned.add(message)
         cause = str(error).strip().partition("\n")[0]
-        warnings.warn(f"wholebatch: {message} {type(error).__name__}: {cause}", stacklevel=2)
+        Hooks.warn(f"wholebatch: {message} {type(error).__name__}: {cause}")
 
 
 class Compiler:

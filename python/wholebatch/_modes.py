@@ -100,9 +100,10 @@ class Hooks:
         self.push_mode = functools.partial(torch._C._push_on_torch_dispatch_stack, mode)
         self.pop_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)
 
-    def warn(self, message: str) -> None:
+    @classmethod
+    def warn(cls, message: str) -> None:
         frame, level = sys._getframe(), 1
-        while frame.f_back and self.is_library(frame.f_code.co_filename):
+        while frame.f_back and cls.is_library(frame.f_code.co_filename):
             frame, level = frame.f_back, level + 1
         warnings.warn(message, stacklevel=level)
 

@@ -24,6 +24,16 @@ def check_splittable(tensor: Tensor, path: str) -> None:
         )
 
 
+def is_compiled(model: torch.nn.Module) -> bool:
+    """Whether `torch.compile` was asked for a module or for any part of it."""
+    return any(
+        isinstance(module, eval_frame.OptimizedModule)
+        or module._compiled_call_impl is not None
+        or getattr(module, "_compiler_ctx", None) is not None  # Lightning has unwrapped it.
+        for module in model.modules()
+    )
+
+
 class _EagerStance:
     """The compiler's stance belongs to the process, so the last block to end restores it."""
 

@@ -16,6 +16,7 @@ from ._budget import keep
 from ._hosts import Method
 from ._limits import Memory
 from ._modes import unrecorded
+from ._wrappers import is_compiled
 
 __all__ = ["wrap"]
 
@@ -160,9 +161,10 @@ class _Adapter:
 
     @contextlib.contextmanager
     def _block(self, parallel: Parallel) -> Iterator[None]:
+        compiles = is_compiled(self.trainer.lightning_module)
         with (
             _postponed_logs(self.trainer._results, parallel),
-            self.settings.block(parallel) as run,
+            self.settings.block(parallel, host_compiles=compiles) as run,
         ):
             yield
             # Some of torchmetrics' states are lists of predictions.

@@ -14,6 +14,7 @@ from ._batches import Parallel, Settings, split_each
 from ._budget import budget, keep
 from ._hosts import Method
 from ._limits import Memory
+from ._wrappers import is_compiled
 
 __all__ = ["wrap"]
 
@@ -161,7 +162,7 @@ class _Adapter:
         # averaging of gradients. Those of a joined batch are not averaged.
         option = "average_tokens_across_devices"
         undoes_average = getattr(self.trainer.args, option) and self.parallel != "batch"
-        run = self.settings.block(self.parallel)
+        run = self._block(self.parallel)
         with (
             _hosts.replaced(self.trainer.args, option, undoes_average),
             self._generating(run) if self.generates else self._entered(run),
@@ -173,6 +174,10 @@ class _Adapter:
             distributed.average_gradients(model.parameters())
             distributed.average_buffers(model)
         return loss
+
+    def _block(self, parallel: Parallel) -> budget:
+        compiles = self.trainer.args.torch_compile or is_compiled(self.trainer.model)
+        return self.settings.block(parallel, host_compiles=compiles)
 
     def _split(self, inputs: Any) -> Any:
         in_dims = self.settings.in_dims
@@ -235,7 +240,7 @@ class _Adapter:
             *args: Any,
             **kwargs: Any,
         ) -> Any:
-            with self._entered(self.settings.block()):
+            with self._entered(self._block(None)):
                 rows = split_each((input_ids, attention_mask), 0)
                 return keep(score(model, *rows, logits_to_keep, None, *args, **kwargs))
 

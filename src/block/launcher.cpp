@@ -123,13 +123,12 @@ std::vector<at::Tensor> Launcher::execute(const Evaluation& evaluation,
     has_delivered_ = true;
     evaluation.targets.at(root).copy_(data);
   };
-  // Fixed micro-batches are there to repeat the bits of another evaluation.
-  run::Compiler* compiler = evaluation.limits.fixed ? nullptr : compiler_;
   const int64_t slack = std::max<int64_t>(0, evaluation.limits.bytes - plan.peak_bytes);
   const auto with = [&](run::Exchange* exchange) {
     return run::execute(plan, bindings,
                         {account_.memory(), plan.spilled_bytes > 0 ? held_.spill() : nullptr,
-                         [&] { frontend_.poll(); }, exchange, deliver, remote_, compiler, slack});
+                         [&] { frontend_.poll(); }, exchange, deliver, remote_, compiler_, slack,
+                         evaluation.limits.fixed.has_value()});
   };
   if (evaluation.limits.sharing != nullptr) {
     return peers_->run(plan, account_.device(), with);

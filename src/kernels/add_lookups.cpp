@@ -17,7 +17,7 @@ using at::Tensor;
 /// The rows of one side, by entry.
 struct Side {
   Side(const OptionalTensor& given, const Tensor& entries, int64_t padding_row)
-      : index(present(given) ? given->reshape(-1).to(at::kLong).contiguous() : Tensor()),
+      : index(present(given) ? given.value().reshape(-1).to(at::kLong).contiguous() : Tensor()),
         length(entries.size(-1)),
         padding(padding_row) {}
 
@@ -104,7 +104,7 @@ Tensor add_lookups_kernel(const Tensor& self, const OptionalTensor& to, const Te
 void add_lookups_into(const Tensor& total, const OptionalTensor& to, const Tensor& table,
                       const OptionalTensor& from, const OptionalTensor& scales, int64_t to_padding,
                       int64_t from_padding) {
-  const Tensor& entries = present(to) ? *to : from.value();
+  const Tensor& entries = present(to) ? to.value() : from.value();
   const auto fits = [&](const OptionalTensor& given) {
     return !present(given) || given->sizes() == entries.sizes();
   };
@@ -116,7 +116,7 @@ void add_lookups_into(const Tensor& total, const OptionalTensor& to, const Tenso
   }
   const Side targets(to, entries, to_padding);
   const Side sources(from, entries, from_padding);
-  const Tensor factors = present(scales) ? scales->reshape(-1).contiguous() : Tensor();
+  const Tensor factors = present(scales) ? scales.value().reshape(-1).contiguous() : Tensor();
   if (!total.is_cpu()) {
     add_in_chunks(total, targets, table, sources, factors, entries.numel());
     return;

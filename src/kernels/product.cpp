@@ -13,8 +13,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "aten/onednn.h"
 #include "kernels/direct.h"
 #include "kernels/gemm.h"
+#include "kernels/products.h"
 #include "kernels/support.h"
 
 namespace wholebatch::ops {
@@ -37,10 +39,11 @@ constexpr double kSparseTimeEmpty = 0.15;
 /// They load a vector for each multiply-add, which holds Intel's cores to under half their rate.
 constexpr double kSparseTimeFullOverTunedBlas = 2.3;
 
-struct Processor {
+struct alignas(int32_t) Processor {
   std::optional<Instructions> instructions;
   /// PyTorch's BLAS on x86 is MKL, which is tuned for Intel's processors and no others.
   bool has_tuned_blas = true;
+  enum class Trial : uint8_t { None, OnlyDense, OneDnn } trial = Trial::None;
 };
 
 Processor find_processor() {
@@ -52,6 +55,11 @@ Processor find_processor() {
   }
 #endif
   return {};
+}
+
+std::atomic<Processor>& chosen_processor() {
+  static std::atomic<Processor> processor = find_processor();
+  return processor;
 }
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -159,12 +167,16 @@ class Product {
         threads_(std::clamp<int64_t>(work_ / kWorkForThread, 1, at::get_num_threads())) {}
 
   /// Nothing if BLAS is faster.
-  std::optional<Loops> choose(bool has_tuned_blas) const {
+  std::optional<Loops> choose(Processor processor) const {
+    const bool has_tuned_blas = processor.has_tuned_blas;
     if (!left_.has_lines() || !right_.has_lines() || !result_.is_contiguous() || work_ == 0 ||
         (threads_ > 1 && result_.numel() < threads_ * kFewestElementsForThread)) {
       return std::nullopt;
     }
     const int64_t depth = left_.sizes[2];
+    if (processor.trial == Processor::Trial::OnlyDense) {
+      return std::min(rows_, depth) > kThin ? std::optional(Loops::Dense) : std::nullopt;
+    }
     const bool is_wide = columns_ >= dense_width<T>(instructions_);
     if (depth <= kThin && is_wide && right_.along() == 2) {
       return is_finite(right_) ? Loops::SparseOuter : Loops::Outer;
@@ -265,13 +277,18 @@ class Product {
 
 bool run_own_loops(const Tensor& result, const Tensor& addend, const Tensor& left,
                    const Tensor& right) {
-  static const Processor processor = find_processor();
+  const Processor processor = chosen_processor();
+  if (processor.trial == Processor::Trial::OneDnn && result.scalar_type() == at::kFloat &&
+      result.is_contiguous() && left.numel() * right.numel() > 0) {
+    onednn_product(addend.defined() ? result.copy_(addend) : result, left, right, addend.defined());
+    return true;
+  }
   if (!processor.instructions) {
     return false;
   }
   return AT_DISPATCH_FLOATING_TYPES(result.scalar_type(), "product", [&] {
     const Product<scalar_t> product(result, left, right, processor.instructions.value());
-    const std::optional<Loops> loops = product.choose(processor.has_tuned_blas);
+    const std::optional<Loops> loops = product.choose(processor);
     if (loops) {
       product.run(addend, *loops);
     }
@@ -280,6 +297,23 @@ bool run_own_loops(const Tensor& result, const Tensor& addend, const Tensor& lef
 }
 
 }  // namespace
+
+bool try_products(std::string_view name) {
+  const Processor real = find_processor();
+  const bool has_avx512 = real.instructions == Instructions::Avx512;
+  if (name.empty() || name == "blas") {
+    chosen_processor() = name.empty() ? real : Processor{};
+  } else if ((name == "avx2" && real.instructions) || (name == "avx512" && has_avx512)) {
+    chosen_processor() = {name == "avx2" ? Instructions::Avx2 : Instructions::Avx512, false};
+  } else if (name == "dense" && real.instructions) {
+    chosen_processor() = {real.instructions, false, Processor::Trial::OnlyDense};
+  } else if (name == "onednn" && has_onednn_product()) {
+    chosen_processor() = {.trial = Processor::Trial::OneDnn};
+  } else {
+    return false;
+  }
+  return true;
+}
 
 void product(const Tensor& result, const Tensor& addend, const Tensor& left, const Tensor& right) {
   if (run_own_loops(result, addend, left, right)) {

@@ -96,6 +96,7 @@ void Cuts::propagate_through_lookups() {
     nodes_[id].cut = cut;
   }
   std::vector<Cut> before;
+  before.reserve(turned.putting.size());
   for (const NodeId id : turned.putting) {
     before.push_back(std::exchange(nodes_[id], {.awaits_table = true}).cut);
   }

@@ -223,7 +223,7 @@ std::optional<PaddedTargets> pad_targets(const Call& call, Tracer& tracer) {
     return has_lists ? at::tensor(call[name].toIntVector(), at::kLong)
                      : call.tensor(name).to(at::kCPU, at::kLong, false, /*copy=*/true);
   };
-  const PaddedTargets given{targets, lengths_in("input_lengths"), lengths_in("target_lengths")};
+  PaddedTargets given{targets, lengths_in("input_lengths"), lengths_in("target_lengths")};
   const Tensor& lengths = given.target_lengths;
   const int64_t rows = scores.size(1);
   if (rows == 0 || !lengths.sizes().equals({rows}) || !given.input_lengths.sizes().equals({rows})) {

@@ -9,6 +9,7 @@
 #include "plan/halo.h"
 #include "run/compiled_region.h"
 #include "run/invoke.h"
+#include "run/layouts.h"
 #include "run/transfer.h"
 
 namespace wholebatch::run {
@@ -50,6 +51,9 @@ class Executor final : private Wholes, private Pieces {
         outer_(outer),
         exchange_(outer == nullptr ? resources.exchange : nullptr),
         states_(program_.slots.size()) {
+    if (outer == nullptr && !resources.repeats_bits) {
+      channels_last_ = find_channels_last(plan);
+    }
     for (const Op& op : program_.ops) {
       if (op.kind == Op::Kind::Leaf) {
         states_[op.first_result].whole = leaves[op.sources[0]];
@@ -81,8 +85,8 @@ class Executor final : private Wholes, private Pieces {
     Total total;
   };
 
-  /// A type, the dimension and the inner size of a layout, and a number of rows.
-  using PieceKey = std::tuple<const void*, int32_t, int32_t, int64_t, int64_t>;
+  /// A type, whether its channels are last, a layout, and a number of rows.
+  using PieceKey = std::tuple<const void*, bool, int32_t, int32_t, int64_t, int64_t>;
 
   bool in_sweep() const { return sweep_ != nullptr; }
 
@@ -98,11 +102,17 @@ class Executor final : private Wholes, private Pieces {
   Total& total(SlotId id) override { return states_[id].total; }
   Total& total_of(SlotId term) { return total(program_.slots[term].total); }
 
+  /// See Note [Channels last].
+  bool has_channels_last(SlotId id) const { return !channels_last_.empty() && channels_last_[id]; }
+
   /// See Note [Wide partials].
   TensorType type(SlotId id) const {
     const Slot& slot = program_.slots[id];
     const Kernel& kernel = as_kernel(slot.signature->origin());
     TensorType type{slot.type().geometry, kernel.elements[slot.result]};
+    if (has_channels_last(id)) {
+      type.geometry = with_channels_last(std::move(type.geometry));
+    }
     return is_term_outside(slot.signature, slot.result)
                ? Total::accumulator_type(std::move(type), kernel.rule.combiners[slot.result])
                : type;
@@ -114,9 +124,14 @@ class Executor final : private Wholes, private Pieces {
     if (!slot.split) {
       return slot.type().geometry;
     }
-    const auto [entry, is_new] = geometries_.try_emplace(
-        {&slot.type(), slot.split.dim, slot.split.rows, slot.split.inner, rows});
-    return is_new ? entry->second = slot.type().geometry.piece(slot.split, rows) : entry->second;
+    const auto [entry, is_new] =
+        geometries_.try_emplace({&slot.type(), has_channels_last(id), slot.split.dim,
+                                 slot.split.rows, slot.split.inner, rows});
+    if (is_new) {
+      const ir::Geometry piece = slot.type().geometry.piece(slot.split, rows);
+      entry->second = has_channels_last(id) ? with_channels_last(piece) : piece;
+    }
+    return entry->second;
   }
 
   at::Tensor shown(SlotId id, const at::Tensor& buffer, int64_t rows) {
@@ -172,7 +187,9 @@ class Executor final : private Wholes, private Pieces {
       writer_.emplace(plan_.writer());
     }
     plan::Script script = writer_->write(index);
-    if (resources_.compiler != nullptr) {
+    // A body does not see all the comparisons of the plan around it.
+    const bool may_compile = outer_ == nullptr || (outer_->finder_ && !outer_->finder_->has_ties());
+    if (resources_.compiler != nullptr && !resources_.repeats_bits && may_compile) {
       if (!finder_) {
         finder_.emplace(plan_, resources_.slack);
       }
@@ -217,8 +234,9 @@ class Executor final : private Wholes, private Pieces {
     auto early = early_steps_.begin();
     auto region = regions_.begin();
     for (size_t index = 0; index < script.steps.size();) {
-      if (region != regions_.end() && region->begin == index && run_region(script, *region++)) {
-        index = std::prev(region)->end;
+      if (region != regions_.end() && region->begin == index) {
+        index = run_region(script, *region) ? region->end : index;
+        ++region;
         continue;
       }
       const Step step = script.steps[index];
@@ -544,6 +562,12 @@ class Executor final : private Wholes, private Pieces {
       call.geometries.push_back(&geometry(op.first_result + r, rows_of(r).count));
       call.is_partial |= is_term_outside(op.signature, r);
     }
+    // A backward kernel takes its order from the forward's input, of which it reads no more.
+    if (has_channels_last(op.first_result) && call.operands.size() > 1 &&
+        !call.operands[1].defined() &&
+        kernel.call.operand_types[1].geometry.sizes == kernel.results[0].geometry.sizes) {
+      call.operands[1] = allocate(*call.geometries[0], kernel.call.operand_types[1].element);
+    }
     let_go();  // See Note [Reuse].
 
     if (reduces && kernel.accumulates) {
@@ -585,6 +609,7 @@ class Executor final : private Wholes, private Pieces {
   Executor* outer_;
   Exchange* exchange_;
   std::vector<State> states_;
+  std::vector<bool> channels_last_;
   std::unordered_map<PieceKey, ir::Geometry, c10::hash<PieceKey>> geometries_;
   std::optional<plan::ScriptWriter> writer_;
   std::optional<plan::Halos> halos_;

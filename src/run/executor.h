@@ -44,6 +44,8 @@ struct Resources {
   Compiler* compiler = nullptr;
   /// The memory that the budget has beyond the plan's peak.
   int64_t slack = 0;
+  /// Each kernel must give the bits that it gives in another plan with these micro-batches.
+  bool repeats_bits = false;
 };
 
 /// Computes a plan's roots. It changes no leaf, so a run that fails can be repeated, unless it has

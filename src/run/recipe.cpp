@@ -1,6 +1,7 @@
 #include "run/recipe.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/full.h>
 
 #include <map>
@@ -116,7 +117,8 @@ void write_type(std::ostream& text, const TensorType& type) {
 
 }  // namespace
 
-// Inductor computes these as ATen does, up to rounding, infinities and NaN included.
+// Inductor computes these as ATen does, up to rounding. NaN stays NaN, though `pow` and `gelu` may
+// treat an infinite operand otherwise.
 bool can_replay(const Kernel& kernel) {
   static const std::set<std::string_view> kNames{"abs",
                                                  "add",
@@ -124,7 +126,6 @@ bool can_replay(const Kernel& kernel) {
                                                  "cat",
                                                  "cos",
                                                  "div",
-                                                 "erf",
                                                  "exp",
                                                  "gelu",
                                                  "gelu_backward",
@@ -197,6 +198,10 @@ Recipe::Keys Recipe::keys() const {
       continue;
     }
     structure << (kernel->call.op ? kernel->call.op->operator_name().overload_name : "");
+    for (const Position position : kernel->call.operand_positions) {
+      structure << '@' << position.index << '.' << position.item;
+    }
+    structure << at::ArrayRef(kernel->call.scalar_arguments) << kernel->call.written.size();
     write_value(shapes, kernel->implementation.fill);
     for (int32_t index = 0; const c10::IValue& argument : arguments) {
       const bool is_data = std::ranges::count(kernel->call.scalar_arguments, index++) > 0;

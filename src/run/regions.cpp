@@ -4,6 +4,7 @@
 
 #include "plan/trial.h"
 #include "run/recipe.h"
+#include "run/ties.h"
 
 namespace wholebatch::run {
 namespace {
@@ -13,7 +14,6 @@ using plan::OpId;
 using plan::SlotId;
 using plan::Step;
 using Action = Step::Action;
-using Relation = ir::Signature::Relation;
 
 constexpr size_t kMostMembers = 64;
 constexpr int kMostPassed = 3;
@@ -24,32 +24,14 @@ constexpr int64_t kLeastSweepBytes = int64_t{8} << 20;
 }  // namespace
 
 RegionFinder::RegionFinder(const plan::Plan& plan, int64_t slack)
-    : program_(*plan.program), slack_(slack), is_tied_(program_.ops.size()) {
-  if (!program_.must_cut_alike || plan.sweeps.size() < 2) {
-    return;
-  }
-  for (const OpId id : std::views::reverse(program_.op_ids())) {
-    const ir::Signature* signature = program_.ops[id].signature;
-    const auto makes_tie = [](const ir::Signature::Result& result) {
-      return result.relation == Relation::Selects || result.relation == Relation::Compares;
-    };
-    if (signature != nullptr && std::ranges::any_of(signature->results, makes_tie)) {
-      is_tied_[id] = true;
-    }
-    for (const SlotId input : program_.inputs[id]) {
-      if (is_tied_[id] && program_.slots[input].split) {
-        is_tied_[program_.slots[input].op] = true;
-      }
-    }
-  }
-}
+    : program_(*plan.program), slack_(slack), is_tied_(find_tied_ops(program_)) {}
 
 bool RegionFinder::can_join(Step step) const {
   if (step.action != Action::Run) {
     return false;
   }
   const Op& op = program_.ops[step.id];
-  if (op.kind != Op::Kind::Compute || is_tied_[step.id] || op.result_count != 1 ||
+  if (op.kind != Op::Kind::Compute || (has_ties() && is_tied_[step.id]) || op.result_count != 1 ||
       !program_.slots[op.first_result].split) {
     return false;
   }

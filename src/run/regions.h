@@ -6,8 +6,8 @@
 // plan is made as if there were no compiler. A region has all its inputs and outputs in memory at
 // once, so it is compiled only where the budget has room for that.
 //
-// Compiled code rounds differently from ATen, and differently in each region. So a value that is
-// computed in several sweeps and then selected from, or compared, is in none. See Note [Ties].
+// Compiled code rounds differently from ATen, and differently in each region. So what may lead to a
+// tie is in none. See Note [Ties].
 
 #include "plan/plan.h"
 
@@ -27,6 +27,8 @@ class RegionFinder {
   /// Reorders a sweep's script so that regions are long, and returns those that are worth it.
   std::vector<Region> find(const plan::Sweep& sweep, plan::Script& script) const;
 
+  bool has_ties() const { return !is_tied_.empty(); }
+
  private:
   bool can_join(plan::Step step) const;
   /// `most_passed` other ops may go ahead of a region that they do not depend on.
@@ -37,7 +39,6 @@ class RegionFinder {
 
   const plan::Program& program_;
   int64_t slack_;
-  /// For each op, whether its bits have to be ATen's.
   std::vector<bool> is_tied_;
 };
 

@@ -35,6 +35,7 @@ from keras_runs import (  # noqa: E402
     state,
     use_float64,
 )
+from support import requests_to_compile  # noqa: E402
 
 MIB = 1 << 20
 generator = np.random.default_rng(1)
@@ -229,14 +230,15 @@ def test_a_model_may_be_built_by_its_first_prediction():
     assert_same_run(build, lambda model: model.predict(X, verbose=0))
 
 
-def test_jit_compile_is_accepted():
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_jit_compile_turns_compile_on(is_asked):
     def run(model):
-        model.jit_compile = hasattr(
-            model, "report"
-        )  # The plain run would spend its time compiling.
+        model.jit_compile = is_asked and hasattr(model, "report")  # The plain run would be slow.
         return fit(model)
 
-    assert_same_run(classifier, run)
+    with requests_to_compile() as request:
+        assert_same_run(classifier, run)
+    assert request.called == is_asked
 
 
 def test_callbacks_see_each_real_step_and_a_checkpoint_resumes(tmp_path):

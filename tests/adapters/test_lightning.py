@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 
 import wholebatch as wb
-from support import assert_same, snapshot
+from support import assert_same, requests_to_compile, snapshot
 
 lightning = pytest.importorskip("lightning")
 from hosts import Classifier, Maml, lightning_trainer, rows, tasks  # noqa: E402
@@ -60,6 +60,25 @@ def test_clipping_scheduler_logging_and_hooks_run_once_for_each_step():
         return listener.heard
 
     assert_same_run(run=run, host={"gradient_clip_val": 0.1}, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("part", "options", "compiles"),
+    [
+        ("", {}, False),
+        ("whole", {}, True),
+        ("layers", {}, True),
+        ("whole", {"compile": False}, False),
+    ],
+)
+def test_a_compiled_module_turns_compile_on(part, options, compiles):
+    module = Classifier()
+    if part == "layers":
+        module.network.compile()
+    trainer = wb.lightning.wrap(lightning_trainer(), micro_batch=3, **options)
+    with requests_to_compile() as request:
+        fit(trainer, torch.compile(module) if part == "whole" else module)
+    assert request.called == compiles
 
 
 def test_logging_costs_no_sweep():

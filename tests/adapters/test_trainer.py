@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import wholebatch as wb
-from support import assert_same, snapshot
+from support import assert_same, requests_to_compile, snapshot
 
 transformers = pytest.importorskip("transformers")
 from hosts import collate, hf_outcome, hf_trainer  # noqa: E402
@@ -43,6 +43,14 @@ def test_padded_sentences_give_the_full_batch_weights_and_logs(tmp_path, argumen
     trainer = assert_same_run(lambda: hf_trainer(tmp_path, **arguments))
     assert trainer.state.global_step == 4
     assert trainer.report.recompute_ratio < 1.1
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_torch_compile_turns_compile_on(tmp_path, is_asked):
+    trainer = hf_trainer(tmp_path, torch_compile=is_asked)
+    with requests_to_compile() as request:
+        wb.transformers.wrap(trainer, micro_batch=5).train()
+    assert request.called == is_asked
 
 
 def test_the_models_own_loss_agrees_to_float32_in_which_it_is_computed(tmp_path):

@@ -58,7 +58,7 @@ def test_one_retry_is_enough_where_the_graph_is_what_does_not_fit():
     assert report.graph_bytes > budgets[1] / 2
 
 
-@pytest.mark.parametrize("memory", [1, 300_000, 2 * MIB])
+@pytest.mark.parametrize("memory", [1, 300_000, 900_000])
 def test_one_retry_is_enough_where_operators_run_at_once(memory):
     budgets, report = budgets_tried(fit, packed_model(40), torch.randn(16, 128), memory=memory)
     assert len(budgets) == 2

@@ -606,8 +606,6 @@ def check_options(group):
         wb.budget(batch_across=group, enabled=False)
     with pytest.warns(UserWarning, match="what split returns"), wb.budget(batch_across=group):
         wb.split(torch.ones(3))
-    with pytest.raises(ValueError, match="one process"):
-        wb.verify(lambda x: x.sum(), torch.ones(3), model=nn.Linear(1, 1), batch_across=group)
     return from_all(group.rank(), group)
 
 

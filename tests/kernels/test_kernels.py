@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import wholebatch as wb
 from support import assert_exact, assert_same, run_step
+from wholebatch import _C
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["single", "double"])
 
@@ -33,6 +34,15 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@pytest.fixture(params=["avx2", "avx512", "blas"])
+def products(request, device):
+    """Each way of multiplying that this processor can run, whichever it would choose."""
+    if (device.type != "cpu" and request.param != "blas") or not _C.try_products(request.param):
+        pytest.skip(f"needs a processor with {request.param}")
+    yield
+    _C.try_products("")
+
+
 def matrix(*shape, dtype, transposed=False, zeros=0.0):
     values = torch.randn(*shape, dtype=dtype) * (torch.rand(*shape) >= zeros)
     return values.mT.contiguous().mT if transposed else values
@@ -47,6 +57,7 @@ SHAPES += [(1, 785, 131), (2, 33, 3), (2, 300, 1030), (37, 1, 65), (5, 2, 130), 
 @DTYPES
 @pytest.mark.parametrize("zeros", [0.0, 0.7, 0.9, 1.0])
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
+@pytest.mark.usefixtures("products")
 def test_products_in_every_layout(rows, depth, columns, zeros, dtype):
     def step(x, w, bias, full, column):
         x = wb.split(x)
@@ -61,6 +72,7 @@ def test_products_in_every_layout(rows, depth, columns, zeros, dtype):
 
 @DTYPES
 @pytest.mark.parametrize("zeros", [0.0, 0.7, 0.9])
+@pytest.mark.usefixtures("products")
 def test_batched_products_and_sums_over_the_batch(zeros, dtype):
     def step(x, w, shared, bias):
         x, w = wb.split((x, w))
@@ -71,7 +83,25 @@ def test_batched_products_and_sums_over_the_batch(zeros, dtype):
     assert_exact(step, x, w, w[0].clone(), matrix(1, 1, 128, dtype=dtype), micro_batch=3)
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("way", ["dense", "onednn"])
+def test_the_products_that_benchmarks_compare_are_right(way):
+    def step(x, w, bias):
+        x = wb.split(x)
+        return torch.addmm(bias, x, w), x.T @ x, x.view(-1, 5, 10) @ x.view(-1, 10, 5)
+
+    if not _C.try_products(way):
+        pytest.skip(f"needs {way}")
+    try:
+        assert_exact(
+            step, torch.randn(40, 50), torch.randn(50, 30), torch.randn(30), micro_batch=15
+        )
+    finally:
+        _C.try_products("")
+
+
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
+@pytest.mark.usefixtures("products")
 def test_a_zero_still_meets_what_is_not_finite(bad):
     x, w = matrix(300, 200, dtype=torch.float32, zeros=0.9), torch.randn(200, 128)
     assert_exact(lambda x, w: wb.split(x) @ w, x.index_fill(1, torch.tensor(3), bad), w)
@@ -81,6 +111,7 @@ def test_a_zero_still_meets_what_is_not_finite(bad):
 
 @pytest.mark.parametrize("micro_batch", [1, 2])
 @pytest.mark.parametrize("value", [1.0, math.inf, math.nan])
+@pytest.mark.usefixtures("products")
 def test_outer_products_add_up_over_the_batch(value, micro_batch):
     def step(x, y):
         x, y = wb.split((x, y))
@@ -116,6 +147,7 @@ def test_a_sparse_product_has_the_same_bits_on_any_number_of_threads():
 
 
 @pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.usefixtures("products")
 def test_threads_share_the_work_of_every_loop(count, float64):
     def step(x, w, y):
         x, y = wb.split((x, y))

@@ -124,6 +124,20 @@ def test_a_costly_plan_warns_once_and_its_advice_holds(tmp_path):
         assert wb.plan(lambda x: step(model, x), x, **options).recompute_ratio <= 3
 
 
+@pytest.mark.cpu
+def test_micro_batches_are_sized_for_the_cache_unless_the_user_sizes_them():
+    def step(x):
+        return wb.split(x)[:, None].expand(-1, 256, -1).sin().cos().sum()
+
+    x = torch.rand(1024, 256)  # 256 KiB a row
+    sizes = [
+        assert_exact(step, x, memory=128 * MIB, micro_batch=rows).sweeps[0].micro_batch
+        for rows in (None, 200)
+    ]
+    assert sizes[0] <= 64
+    assert sizes[1] == 200
+
+
 def test_ten_mini_batches_are_never_held_at_once():
     model = nn.Sequential(nn.Linear(16, 512), nn.Tanh(), nn.Linear(512, 4))
 

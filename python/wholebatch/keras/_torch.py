@@ -56,7 +56,8 @@ class Adapter:
         return result
 
     def _step(self, function: Function, batch: Any) -> Any:
-        with _whole_budget_errors(), self.settings.block() as run:
+        compiles = self.model.jit_compile is True and not self.model.run_eagerly
+        with _whole_budget_errors(), self.settings.block(host_compiles=compiles) as run:
             result = keep(function([split_each(batch, self.settings.in_dims)]))
             keep([variable.value for variable in self.model.variables])  # The step may build them.
         self.model.report = run.report
