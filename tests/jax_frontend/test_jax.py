@@ -1,6 +1,7 @@
 """Wrapped JAX steps give what the plain ones do."""
 
 import functools
+import importlib
 import itertools
 
 import flax.linen as nn
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import jax_support
@@ -161,6 +161,14 @@ LOSSES = {
     )(w, x),
     "segments": lambda w, x: jax.ops.segment_sum(x @ w, (x[:, 0] > 0).astype(int), 2),
     "placed together": lambda w, x: jnp.dot(*jax.device_put((jnp.sin(x), w))),
+    "exponents": lambda w, x: jnp.ldexp(*jnp.frexp(x @ w)) + jnp.log2(1 + (x @ w) ** 2),
+    "interpolation": lambda w, x: jnp.interp(x @ w, jnp.linspace(-9, 9, 4), w[0]),
+    "roots": lambda w, x: lax.custom_root(
+        lambda y: y**3 - jnp.exp(x @ w),
+        x,
+        lambda f, y: jnp.cbrt(y**3 - f(y)),
+        lambda g, y: y / g(jnp.ones_like(y)),
+    ),
     "a diagonal": lambda w, x: jnp.diag(jax.nn.log_softmax(x @ w @ x.T)),
 }
 
@@ -222,6 +230,15 @@ def test_draws_are_the_very_numbers(partitionable):
         assert_same(quick(wrapped)(key, X), quick(step)(key, X), tolerance=0)
 
 
+def test_a_draw_may_be_sharded_along_another_axis():
+    def step(key, x):
+        return jax.random.bits(key, x.shape, out_sharding=jax.P(None, "d")) + (x > 0)
+
+    mesh = jax.make_mesh([2], ["d"], axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        compare(step, jax.random.key(0), X, in_axes=(None, 0), strict=False)
+
+
 def test_half_precision_is_summed_in_float32():
     ones = jnp.ones((1000, 1), jnp.bfloat16)
     total = quick(wbj.wrap(lambda x: x.T @ x, in_axes=0, micro_batch=1))(ones)
@@ -253,7 +270,17 @@ def test_a_wrapped_function_keeps_its_custom_derivatives_to_any_order():
     assert_same(quick(twice(wrapped))(W, X), quick(twice(loss))(W, X))
 
 
-def test_nnx_modules_are_changed_in_place():
+@pytest.fixture
+def nnx():
+    try:
+        return importlib.import_module("flax.nnx")
+    except ImportError as error:
+        if not (error.name or "").startswith("jax._src"):
+            raise
+        pytest.skip(f"this Flax does not load with this JAX: {error}")
+
+
+def test_nnx_modules_are_changed_in_place(nnx):
     def step(model, optimizer, x):
         loss, grads = nnx.value_and_grad(lambda model: (model(x) ** 3).mean())(model)
         optimizer.update(model, grads)
@@ -270,7 +297,7 @@ def test_nnx_modules_are_changed_in_place():
     assert_same(train(wbj.wrap(step, in_axes=(None, None, 0), micro_batch=4)), train(step))
 
 
-def test_nnx_changes_of_structure_and_bare_variables_reach_the_caller():
+def test_nnx_changes_of_structure_and_bare_variables_reach_the_caller(nnx):
     def step(model, total, x):
         total[...] += x.sum(0)
         model.eval()
@@ -284,7 +311,7 @@ def test_nnx_changes_of_structure_and_bare_variables_reach_the_caller():
     assert_same([total[...], model.last[...]], [1 + X.sum(0), X.max()])
 
 
-def test_nnx_variables_that_a_step_only_reads_are_not_written_back():
+def test_nnx_variables_that_a_step_only_reads_are_not_written_back(nnx):
     model = nnx.Linear(
         4, 4, kernel_init=lambda *_: jnp.array(W), param_dtype=float, rngs=nnx.Rngs(0)
     )
@@ -341,4 +368,6 @@ def test_each_device_has_the_budget(spread):
         sizes.append(jax_support.xla_bytes(compiled))
     assert_same(*results)
     assert sizes[0] <= budget < sizes[1] / 2
-    assert {sweep.rows for sweep in wrapped.report.sweeps} == {480}
+    # A device's rows are cut, or else the width of its activations.
+    assert wrapped.report.sweeps
+    assert all(s.rows == 480 or s.axis.endswith("of [480, 256]") for s in wrapped.report.sweeps)

@@ -13,6 +13,7 @@ import pytest
 import wholebatch as wb
 import wholebatch.jax as wbj
 from jax_support import assert_same, compare, normal, quick, x64, xla_bytes  # noqa: F401
+from wholebatch.jax import _wrap
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -62,6 +63,19 @@ def test_a_new_number_needs_no_new_trace_unless_the_step_branches_on_it():
     assert len(traces) == 1
     wrapped = wbj.wrap(lambda n, x: x.sum() if n > 1 else x.max(), in_axes=(None, 0), micro_batch=2)
     assert [wrapped(n, np.ones(4)) for n in (1, 2)] == [1, 4]
+
+
+def test_a_step_that_closes_over_arrays_is_planned_once(monkeypatch):
+    fit, plans = _wrap.fit, []
+    monkeypatch.setattr(_wrap, "fit", lambda *args: plans.append(args) or fit(*args))
+    w, columns = jnp.asarray(W), jnp.array([3, 1])
+
+    def step(x):
+        return (x @ w)[:, columns].sum(0) + W[0, :2]
+
+    wrapped = wbj.wrap(step, in_axes=0, micro_batch=3)
+    assert_same([wrapped(X[:7]), wrapped(X[7:14])], [step(X[:7]), step(X[7:14])])
+    assert len(plans) == 1
 
 
 def test_a_number_that_jit_leaves_static_stays_a_number():

@@ -1,19 +1,23 @@
 """Checks each factor of each of JAX's rules: split, run, combine, and compare with the whole."""
 
 import functools
+import gc
+import inspect
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import hijax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import jaxpr_as_fun, primitives
+from jax.extend.core import Primitive, jaxpr_as_fun, primitives
 from jax.extend.random import threefry2x32_p
 
 from jax_support import as_numbers, assert_same, integers, normal, quick, x64  # noqa: F401
 from wholebatch.jax import _graph, _rows, _rule
-from wholebatch.jax._rules.random import counters
+from wholebatch.jax._rules.random import _high_word, counters
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -31,15 +35,32 @@ BINARY = """add atan2 div eq ge gt igamma igamma_grad_a igammac le lt max min mu
     rem sub"""
 BITWISE = """bitwise_and bitwise_or bitwise_xor shift_left shift_right_arithmetic
     shift_right_logical mulhi"""
+#: Functions of `lax` that JAX 0.10 lacks. Each has a primitive of its name.
+NEWER_UNARY = "acospi asinpi atanpi cospi exp2m1 log2 log2p1 one_minus_square sinpi tanpi"
+NEWER_TERNARY = "fma fmuladd"
+#: The primitives that only some of the supported releases have.
+NOT_IN_ALL = {
+    *f"{NEWER_UNARY} {NEWER_TERNARY} atan2pi polynomial".split(),
+    *("closed_call", "mulhi", "random_gamma_grad", "random_poisson", "stack", "unstack"),
+}
 
 
 def each(names, *args):
     return [getattr(lax, name)(*args) for name in names.split()]
 
 
+def present(names):
+    return " ".join(name for name in names.split() if hasattr(lax, name))
+
+
 def vjp(fn, *args):
     result, pull_back = jax.vjp(fn, *args)
     return pull_back(jnp.sin(result))
+
+
+def on_one_device():
+    with jax.ensure_compile_time_eval():
+        return jnp.zeros(()).sharding
 
 
 def keys(data):
@@ -82,7 +103,7 @@ CASES = {
         W,
     ),
     "bitwise": (
-        lambda n, m: [*each(BITWISE, n, m), *each("bitwise_not clz population_count", n)],
+        lambda n, m: [*each(present(BITWISE), n, m), *each("bitwise_not clz population_count", n)],
         N,
         M,
     ),
@@ -101,7 +122,7 @@ CASES = {
             lax.optimization_barrier(x),
             lax.optimization_barrier((x, x.T)),
             set_xla_metadata(x + 1, note="x"),
-            lax.with_sharding_constraint(x, jax.sharding.SingleDeviceSharding(jax.devices()[0])),
+            lax.with_sharding_constraint(x, on_one_device()),
             vjp(lambda x: x * x, x),
         ],
         X,
@@ -288,6 +309,11 @@ CASES = {
         KEY_DATA[:3],
         X[:3, :2],
     ),
+    "gamma's gradient": (
+        lambda data, v: vjp(lambda v: jax.random.gamma(keys(data), v), v),
+        KEY_DATA[0],
+        V,
+    ),
     "another generator": (
         lambda seeds: jax.vmap(
             lambda seed: jax.random.bits(
@@ -343,6 +369,26 @@ def collectives(x):
     ]
 
 
+class Doubled(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+    def __init__(self, aval):
+        self.in_avals, self.out_aval, self.params = (aval,), aval, {}
+        super().__init__()
+
+    def expand(self, x):
+        return x + x
+
+
+def evaluated(fn, x):
+    """Through the primitive that JAX's own loops call their bodies with."""
+    name = "jaxpr" if jax.__version_info__ < (0, 11, 1) else "call_jaxpr"
+    return all_primitives()["eval_jaxpr"].bind(x, **{name: jax.make_jaxpr(fn)(x)})
+
+
+@functools.cache
+def all_primitives():
+    return {each.name: each for each in gc.get_objects() if issubclass(type(each), Primitive)}
+
+
 def calls(x, square):
     @jax.custom_jvp
     def halved(x):
@@ -361,13 +407,43 @@ def calls(x, square):
         jax.custom_derivatives.linear_call(lambda w, v: w * v, lambda w, v: v * w, 2.0, x),
         jnp.linalg.solve(square, x.T[:3]),
         jax.device_put(x),
+        Doubled(jax.typeof(x))(x),
+        evaluated(jnp.tan, x),
         vjp(
             jax.checkpoint(lambda x: jnp.sin(lax.scan(lambda h, _: (h * x, h), x, length=2)[0])), x
         ),
     ]
 
 
+def newer(v, w):
+    return [
+        each(present(NEWER_UNARY), v),
+        each(present("atan2pi"), v, w),
+        each(present(NEWER_TERNARY), v, w, 2.0),
+        each(present("polynomial"), v, [1.0, w, 3.0]),
+    ]
+
+
+def streams(data):
+    """One draw that gives several arrays, from one key and from each of some."""
+
+    def draws(key):
+        kinds = itertools.product((np.uint8, np.uint32, np.uint64), (2, 4))
+        return [jax.random.bits(key, (3,), dtype, num_streams=count) for dtype, count in kinds]
+
+    return draws(keys(data[0])), jax.vmap(lambda k: draws(k)[-1])(keys(data))
+
+
 CASES["calls"] = calls, X[:3], SQUARES[0]
+CASES["newer"] = newer, V, W
+if "num_streams" in inspect.signature(jax.random.bits).parameters:
+    CASES["streams"] = streams, KEY_DATA[:2]
+if "random_poisson" in all_primitives():
+    CASES["poisson"] = (
+        lambda data, x: jax.vmap(jax.random.poisson)(keys(data), 20 * x**2),
+        KEY_DATA[:3],
+        X[:3, :2],
+    )
 COMBINE = {
     "SUM": np.add,
     "PRODUCT": np.multiply,
@@ -526,7 +602,16 @@ def test_every_rule_is_checked(monkeypatch):
         visit(*case)
     for fn, check_vma in ((collectives, True), (lambda x: lax.psum(x, "d"), False)):
         jax.eval_shape(on_two_devices(functools.partial(visit, fn, None), check_vma), normal(12, 4))
-    assert set(_graph.TABLE) - used == set()
+    if "closed_call" in used:  # A release that has it traces `eval_jaxpr` as that.
+        used.add("eval_jaxpr")
+    unused = set(_graph.TABLE) - used
+    assert unused <= NOT_IN_ALL and not unused & all_primitives().keys()
+
+
+def test_the_high_word_of_a_product():
+    words = np.array([0, 1, 0xFFFF, 0x10000, 0xFFFFFFFF, *integers(1 << 32, 50)], np.uint64)
+    found = _high_word(words.astype(np.uint32)[:, None], words.astype(np.uint32))
+    np.testing.assert_array_equal(found, words[:, None] * words >> 32)
 
 
 @pytest.mark.parametrize("shape", [(9, 3, 1 << 30), (70_001, 5, 65_537)])

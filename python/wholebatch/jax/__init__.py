@@ -7,16 +7,15 @@
 (8, 512)
 """
 
+from .. import _host_versions
+
+# The version comes first, since an old JAX may not load beside a new NumPy or jaxlib.
+_host_versions.require("jax")
 try:
-    import jax as _jax
+    import jax as _jax  # noqa: F401
 except ModuleNotFoundError as error:
     raise ImportError("wholebatch: wholebatch.jax needs JAX. pip install jax") from error
 
-if _jax.__version_info__ < (0, 10):
-    raise ImportError(
-        f"wholebatch: wholebatch.jax needs JAX 0.10 or later, and {_jax.__version__} is installed."
-    )
-
-from ._wrap import plan, wrap
+from ._wrap import plan, wrap  # noqa: E402
 
 __all__ = ["plan", "wrap"]

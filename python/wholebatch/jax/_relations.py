@@ -10,8 +10,8 @@ from ._rule import Rule
 _NAMES = {
     Relation.FOLLOWS: """
         abs add add_any all_gather all_gather_invariant all_to_all clamp concatenate
-        convert_element_type copy div dynamic_update_slice max min mul neg optimization_barrier pad
-        reduce_precision select_n stack sub tile
+        convert_element_type copy div dynamic_update_slice fma fmuladd max min mul neg
+        optimization_barrier pad reduce_precision select_n stack sub tile
     """,
     Relation.SELECTS: """
         cummax cummin dynamic_slice gather pmax pmin reduce reduce_max reduce_min reduce_window

@@ -1,8 +1,11 @@
 """Calls, which are seen through: derivatives were taken before the step was traced."""
 
+import jax
 from jax import lax
 
+from .. import _compat
 from .._graph import Call, Value, rule_for
+from .._rows import Array
 from .._rule import Place, Rule, factor
 from .pointwise import all_but
 
@@ -14,6 +17,7 @@ _CALLEES = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
+    "eval_jaxpr": "jaxpr",
     "linear_call": "callee",
     "remat_opt": "fwd_jaxpr",
 }
@@ -21,12 +25,25 @@ _CALLEES = {
 
 @rule_for(*_CALLEES)
 def _call(call: Call) -> Rule | list[Value]:
-    callee = call.params[_CALLEES[call.eqn.primitive.name]]
+    callee = _compat.callee(call.eqn, _CALLEES[call.eqn.primitive.name])
     inner = [var.aval for var in getattr(callee, "jaxpr", callee).outvars]
     pairs = zip(inner, call.results, strict=True)
     if any(hasattr(a, "mat") and any(a.sharding.spec) != any(b.sharding.spec) for a, b in pairs):
         return Rule()  # It moves its results between devices.
     return call.graph.add_jaxpr(callee, call.values, call.site)
+
+
+@rule_for("call_hi_primitive")
+def _expand(call: Call) -> Rule | list[Value]:
+    """A primitive that is defined by a function of others, as `searchsorted` and `ldexp` are."""
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in call.operands + call.results):
+        return Rule()
+
+    def expanded(*arrays: Array) -> list[Array]:
+        with call.eqn.ctx.manager:
+            return list(call.eqn.primitive.to_lojax(*arrays, **call.params))
+
+    return call.graph.add_function(expanded, call.values, call.site)
 
 
 @rule_for("custom_linear_solve")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters.partial_eval import dce_rules
 
 from .._body import Body, Partial, Share, Unsplittable, join
+from .._compat import pruned, scan_counts
 from .._graph import Call, Origin, Value, has_effects, rule_for
 from .._rows import Array, Layout, total_bytes
 from .._rule import Combiner, Piece, Place, Rule, Run, factor
@@ -27,6 +27,8 @@ class _Split(NamedTuple):
     run: Run
     bodies: Sequence[Body]
     repeats: int = 1
+    #: How many of the last results have an element from each step.
+    stacks: int = 0
 
 
 #: From the shares that some operands have, and the rows of the batch.
@@ -70,8 +72,8 @@ def _origins(call: Call, carried: range) -> Iterator[Origin | None]:
 
 
 def _follow_scan(call: Call, seeds: list[Share], rows: int) -> _Split:
-    params = call.params
-    carried = range(params["num_consts"], params["num_consts"] + params["num_carry"])
+    params, (fixed, count) = call.params, scan_counts(call.eqn)
+    carried = range(fixed, fixed + count)
     shares = seeds[: carried.stop] + [_moved(share, -1) for share in seeds[carried.stop :]]
     origins = list(_origins(call, carried))
     while True:
@@ -92,7 +94,8 @@ def _follow_scan(call: Call, seeds: list[Share], rows: int) -> _Split:
         return [*last, *ys]
 
     operands = shares[: carried.stop] + [_moved(share, 1) for share in shares[carried.stop :]]
-    return _Split(operands, carry + [_moved(s, 1) for s in stacked], run, [body], params["length"])
+    results = carry + [_moved(share, 1) for share in stacked]
+    return _Split(operands, results, run, [body], params["length"], len(stacked))
 
 
 def _follow_while(call: Call, seeds: list[Share], rows: int) -> _Split:
@@ -162,7 +165,7 @@ def _rule(call: Call, follow: _Follow) -> Rule | None:
             for shares in (split.operands, split.results)
         )
         once = [index for index, share in enumerate(split.operands) if share is Partial.SUM]
-        stacked = range(call.params.get("num_carry", len(results)), len(results))
+        stacked = range(len(results) - split.stacks, len(results))
         return Rule(
             [factor(rows, operands, results, split.run, once)],
             [Combiner.SAME if share is None else Combiner.SUM for share in split.results],
@@ -175,7 +178,7 @@ def _rule(call: Call, follow: _Follow) -> Rule | None:
 
 def _pruned(call: Call, used: list[bool]) -> Call | None:
     """The call with only these results, and what they need."""
-    read, eqn = dce_rules[call.eqn.primitive](used, call.eqn)
+    read, eqn = pruned(call.eqn, used)
     values = [value for value, is_read in zip(call.values, read, strict=True) if is_read]
     return None if eqn is None else dataclasses.replace(call, eqn=eqn, values=values)
 
@@ -214,11 +217,7 @@ def _only_adds(jaxpr: Any, before: Any, after: Any) -> bool:
 
 def _along_length(call: Call) -> Rule:
     """For a scan over the rows themselves, as in `lax.map`, whose carries are only sums."""
-    jaxpr, fixed, carried = (
-        call.params["jaxpr"].jaxpr,
-        call.params["num_consts"],
-        call.params["num_carry"],
-    )
+    jaxpr, (fixed, carried) = call.params["jaxpr"].jaxpr, scan_counts(call.eqn)
     carries = zip(jaxpr.invars[fixed : fixed + carried], jaxpr.outvars, strict=False)
     if not all(_only_adds(jaxpr, before, after) for before, after in carries):
         return Rule()
@@ -235,7 +234,7 @@ def _along_length(call: Call) -> Rule:
 
 
 def _unrolled(call: Call) -> list[Value]:
-    graph, fixed, carried = call.graph, call.params["num_consts"], call.params["num_carry"]
+    graph, (fixed, carried) = call.graph, scan_counts(call.eqn)
 
     def element(stacked: Value, index: int) -> Value:
         if stacked in graph.stacks:
@@ -261,7 +260,7 @@ def _unrolled(call: Call) -> list[Value]:
 @rule_for("scan")
 def _scan(call: Call) -> Rule | list[Value]:
     batches = [call.graph.batch(value) for value in call.values]
-    first_stacked = call.params["num_consts"] + call.params["num_carry"]
+    first_stacked = sum(scan_counts(call.eqn))
     if not any(batches) or any(batch and batch.dim == 0 for batch in batches[first_stacked:]):
         return _along_length(call)
     if rule := _rule(call, _follow_scan):

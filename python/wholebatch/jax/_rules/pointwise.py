@@ -8,12 +8,13 @@ from .._graph import Call, rule_for
 from .._rule import Factor, Rule, Run, factor
 
 _NONLINEAR = """
-    abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz cos
-    cosh digamma eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igamma_grad_a igammac
-    integer_pow is_finite le le_to lgamma log log1p logistic lt lt_to max min mulhi ne nextafter
-    not or polygamma population_count pow reduce_precision regularized_incomplete_beta rem round
-    rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square tan tanh
-    threefry2x32 xor zeta
+    abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+    bessel_i1e cbrt ceil clamp clz cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1
+    expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma
+    log log1p log2 log2p1 logistic lt lt_to max min mulhi ne nextafter not one_minus_square or
+    polygamma polynomial population_count pow random_gamma_grad reduce_precision
+    regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi threefry2x32 xor zeta
 """
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._compat import is_partitionable
 from .._graph import Call, rule_for
 from .._rows import Array, Aval, varying_like
 from .._rule import Piece, Rule, factor
@@ -34,11 +35,19 @@ def _for_each_key(call: Call) -> Rule:
     return Rule(aligned(call, range(max(operand.ndim for operand in call.operands))))
 
 
-@rule_for("random_gamma")
-def _gamma(call: Call) -> Rule:
+@rule_for("random_gamma", "random_poisson")
+def _by_rejection(call: Call) -> Rule:
     # Each key is split over the dimensions that follow its own, so those must stay whole.
     keys = call.operands[0]
     return Rule(aligned(call, range(keys.ndim) if _is_threefry(keys) else ()))
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    """Of the product of two words. JAX 0.10.0 has no `lax.mulhi`."""
+    half, mask = np.uint32(16), np.uint32(0xFFFF)
+    middle = (a >> half) * (b & mask) + ((a & mask) * (b & mask) >> half)
+    other = (a & mask) * (b >> half) + (middle & mask)
+    return (a >> half) * (b >> half) + (middle >> half) + (other >> half)
 
 
 def counters(piece: Piece, first: int) -> tuple[Array, Array]:
@@ -55,7 +64,7 @@ def counters(piece: Piece, first: int) -> tuple[Array, Array]:
         low = low + term
         if math.prod(shape[first:]) > 1 << 32:
             carry = (low < term).astype(np.uint32)
-            high = high + index * stride_high + lax.mulhi(index, stride_low) + carry
+            high = high + index * stride_high + _high_word(index, stride_low) + carry
     return high, low
 
 
@@ -74,24 +83,37 @@ def _threefry(key: list[Array], counter: tuple[Array, Array]) -> tuple[Array, Ar
 
 
 def _draw(piece: Piece, operands: list[Array]) -> list[Array]:
-    """With partitionable threefry, an element is a hash of the key and of its own index."""
-    (keys,) = operands
-    words = jax.random.key_data(keys)
-    spread = range(keys.ndim, piece.whole.ndim) if keys.ndim else ()
-    key = [lax.expand_dims(words[..., half], spread) for half in range(2)]
-    high, low = (varying_like(piece.whole, w) for w in _threefry(key, counters(piece, keys.ndim)))
-    dtype = piece.whole.dtype
+    """With partitionable threefry, an element is a hash of the key and of its own index.
+
+    A hash has two words. A draw that needs more, for several results, splits the key first.
+    """
+    (keys,), whole = operands, piece.whole
+    data = jax.random.key_data(keys)
+    spread = range(keys.ndim, whole.ndim) if keys.ndim else ()
+    key = [lax.expand_dims(data[..., half], spread) for half in range(2)]
+    dtype, counter = whole.dtype, counters(piece, keys.ndim)
+    count = len(piece.eqn.outvars) * (2 if dtype.itemsize == 8 else 1)
+    subkeys = [key]
+    if count > 2:
+        subkeys = [list(_threefry(key, (np.uint32(0), np.uint32(i)))) for i in range(count // 2)]
+    words = [varying_like(whole, word) for each in subkeys for word in _threefry(each, counter)]
+    if any(whole.sharding.spec):
+        words = jax.sharding.reshard(words, whole.sharding)
     if dtype.itemsize == 8:
-        return [high.astype(dtype) << np.array(32, dtype) | low.astype(dtype)]
-    return [(high ^ low).astype(dtype)]
+        pairs = zip(words[::2], words[1::2], strict=True)
+        return [
+            high.astype(dtype) << np.array(32, dtype) | low.astype(dtype) for high, low in pairs
+        ]
+    return [word.astype(dtype) for word in (words if count > 1 else [words[0] ^ words[1]])]
 
 
 @rule_for("random_bits")
 def _bits(call: Call) -> Rule:
-    (keys,), (bits,) = call.operands, call.results
+    (keys,), bits, count = call.operands, call.results[0], len(call.results)
     if not _is_threefry(keys):
         return Rule()
     factors = aligned(call, range(keys.ndim))
-    if call.eqn.ctx.threefry_partitionable:
-        factors += [factor(bits.shape[d], [None], [d], _draw) for d in range(keys.ndim, bits.ndim)]
-    return Rule(factors, flops=100.0 * bits.size)
+    if is_partitionable(call.eqn):
+        drawn = range(keys.ndim, bits.ndim)
+        factors += [factor(bits.shape[dim], [None], [dim] * count, _draw) for dim in drawn]
+    return Rule(factors, flops=100.0 * bits.size * count)
