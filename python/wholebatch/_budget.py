@@ -358,9 +358,9 @@ def split_together(trees: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
     return batch
 
 
-def _splits_alone(tensor: torch.Tensor, dim: object) -> bool:
+def _splits_alone(tensor: Any, dim: object) -> bool:
     """Splits a tensor if that is simple, as it mostly is, in a fraction of the time for a tree."""
-    session = _open_session()
+    session = _open_session() if type(tensor) is torch.Tensor else None
     if session is None or session.has_peers or type(dim) is not int:
         return False
     with torch._C.DisableTorchFunction():
@@ -394,7 +394,7 @@ def split(tree: Tree, dim: Any = 0) -> Tree:
     >>> total
     tensor(120.)
     """
-    if type(tree) is torch.Tensor and _splits_alone(tree, dim):
+    if _splits_alone(tree, dim):
         return tree
     batch: Tree = split_together({"batch": (tree, dim)})["batch"]
     return batch

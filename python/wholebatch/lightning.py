@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import _hosts, distributed
+from . import _host_versions, _hosts, distributed
 from ._batches import Parallel, Settings, split_each
 from ._budget import keep
 from ._hosts import Method
@@ -19,6 +19,8 @@ from ._modes import unrecorded
 from ._wrappers import is_compiled
 
 __all__ = ["wrap"]
+
+_host_versions.require("lightning", "pytorch_lightning")
 
 Trainer = TypeVar("Trainer")
 
@@ -61,6 +63,7 @@ def wrap(
             "wholebatch.lightning.wrap: expected a Lightning Trainer, but got a "
             f'{type(trainer).__name__}. Write wrap(Trainer(...), "2GiB").fit(module, loader).'
         )
+    _host_versions.require(package.__name__.partition(".")[0])
     settings = Settings(memory, {"micro_batch": micro_batch, **options}, in_dims, parallel)
     if weight is not None and not (parallel == "tasks" and callable(weight)):
         raise TypeError(

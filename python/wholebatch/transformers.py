@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _hosts, distributed
+from . import _host_versions, _hosts, distributed
 from ._batches import Parallel, Settings, split_each
 from ._budget import budget, keep
 from ._hosts import Method
@@ -17,6 +17,8 @@ from ._limits import Memory
 from ._wrappers import is_compiled
 
 __all__ = ["wrap"]
+
+_host_versions.require("transformers")
 
 Trainer = TypeVar("Trainer")
 

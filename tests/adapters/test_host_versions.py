@@ -76,7 +76,7 @@ def test_either_package_of_lightning_will_do(installed):
     require("lightning", "pytorch_lightning")
 
 
-@pytest.mark.parametrize("host", ["jax"])
+@pytest.mark.parametrize("host", ["jax", "keras", "lightning", "transformers"])
 def test_an_adapter_does_not_import_with_an_old_host(host, tmp_path):
     for name in FLOORS:
         (folder := tmp_path / f"{name}-0.4.1.dist-info").mkdir()

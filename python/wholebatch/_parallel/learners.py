@@ -45,7 +45,7 @@ def _is_accumulating() -> bool:
     """Whether the running node's gradient goes to `.grad`, and not back from `autograd.grad`."""
     try:
         next_node = torch._C._current_autograd_node().next_functions[0][0]
-        return bool(torch._C._will_engine_execute_node(next_node))
+        return next_node is not None and bool(torch._C._will_engine_execute_node(next_node))
     except RuntimeError:  # That is its answer for a leaf under `autograd.grad`.
         return False
 

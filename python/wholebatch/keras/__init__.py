@@ -3,9 +3,11 @@
 import importlib
 from typing import Any, TypeVar
 
-from .. import _hosts
+from .. import _host_versions, _hosts
 
 __all__ = ["wrap"]
+
+_host_versions.require("keras")
 
 Model = TypeVar("Model")
 

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from .. import _hosts
+from .. import _host_versions, _hosts
 from .._hosts import Method
 from .._limits import Memory
 from ..jax import wrap
 from ._optimizers import explain_accumulation
+
+_host_versions.require("keras", floor=_host_versions.KERAS_ON_JAX)
 
 #: The values of a model's variables, in lists by their kind.
 State = tuple[list[Any], ...]
