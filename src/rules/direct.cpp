@@ -5,6 +5,7 @@
 
 #include <ATen/ops/max_pool2d_with_indices.h>
 
+#include "rules/direct_convolution.h"
 #include "rules/reach.h"
 #include "rules/table.h"
 
@@ -128,63 +129,6 @@ void max_pool(Builder& builder) {
   }
 }
 
-/// Images as a matrix with a row for each pixel. It is a view if their channels are last.
-Tensor pixels(const Tensor& images) {
-  return images.permute({0, 2, 3, 1}).reshape({-1, images.size(1)});
-}
-
-/// Whether a convolution multiplies each pixel by a matrix, and these images have their channels
-/// last.
-bool multiplies_pixels(Builder& builder, const ir::Geometry& images) {
-  const ir::Geometry& weight = builder.operand_geometry(builder.operand("weight"));
-  const auto all_are = [&](const char* name, int64_t value) {
-    return std::ranges::all_of(builder[name].toIntVector(),
-                               [&](int64_t item) { return item == value; });
-  };
-  const ir::Shape& sizes = images.sizes;
-  return images.rank() == 4 && weight.rank() == 4 && weight.sizes[2] * weight.sizes[3] == 1 &&
-         !builder.flag("transposed") && builder.integer("groups") == 1 && all_are("stride", 1) &&
-         all_are("padding", 0) && sizes[1] > 1 && sizes[2] * sizes[3] > 1 &&
-         images.same_arrangement(
-             {sizes, {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]}});
-}
-
-void multiply_pixels(const Tensor& result, const Tensor& addend, const Tensor& images,
-                     const Tensor& matrix) {
-  const Tensor rows = result.permute({0, 2, 3, 1}).view({-1, result.size(1)});
-  ops::product(rows, addend, pixels(images), matrix);
-}
-
-void pointwise_convolution(Builder& builder) {
-  if (multiplies_pixels(builder, builder.result_geometry(0))) {
-    builder.kernel().implementation.direct = [](const Stack& arguments, at::TensorList results) {
-      multiply_pixels(results[0], arguments[2].toOptional<Tensor>().value_or(Tensor()),
-                      arguments[0].toTensor(), arguments[1].toTensor().flatten(1).t());
-    };
-  }
-}
-
-void pointwise_convolution_backward(Builder& builder) {
-  const auto wanted = builder["output_mask"].toBoolList();
-  Kernel& kernel = builder.kernel();
-  if (wanted[0] && kernel.results.size() == 1 &&
-      multiplies_pixels(builder, builder.result_geometry(0))) {
-    kernel.implementation.direct = [](const Stack& arguments, at::TensorList results) {
-      multiply_pixels(results[0], {}, arguments[0].toTensor(), arguments[2].toTensor().flatten(1));
-    };
-  } else if (!wanted[0] && wanted[1] && builder.result_geometry(0).is_contiguous() &&
-             multiplies_pixels(builder, builder.operand_geometry(1))) {
-    kernel.implementation.direct = [](const Stack& arguments, at::TensorList results) {
-      const Tensor gradient = pixels(arguments[0].toTensor()).contiguous();
-      ops::product(results[0].view({results[0].size(0), -1}), {}, gradient.t(),
-                   pixels(arguments[1].toTensor()));
-      if (results.size() > 1) {
-        ops::add_rows(results[1].zero_(), gradient);
-      }
-    };
-  }
-}
-
 }  // namespace
 
 bool has_loops(const Element& element) {
@@ -200,8 +144,8 @@ void add_direct(Table& table) {
     });
   };
   also({"mm.", "addmm.", "bmm.", "baddbmm."}, product);
-  also({"convolution"}, pointwise_convolution);
-  also({"convolution_backward"}, pointwise_convolution_backward);
+  also({"convolution"}, direct_convolution);
+  also({"convolution_backward"}, direct_convolution_backward);
   also({"sum"}, sum);
   also({"_softmax"}, along_rows(softmax<Softmax::Plain>));
   also({"_safe_softmax"}, along_rows(softmax<Softmax::Safe>));

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import wholebatch as wb
-from support import assert_exact, assert_same, run_step
+from support import assert_exact, assert_same, random_plans, run_step
 from wholebatch import _C
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["single", "double"])
@@ -98,6 +98,46 @@ def test_the_products_that_benchmarks_compare_are_right(way):
         )
     finally:
         _C.try_products("")
+
+
+@pytest.mark.cpu
+@DTYPES
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_pointwise_convolution_of_channels_last_is_a_product(has_bias, dtype):
+    def step(layer, x):
+        layer(wb.split(x)).sin().sum().backward()
+
+    layer = torch.nn.Conv2d(8, 20, 1, bias=has_bias, dtype=dtype)
+    x = torch.randn(7, 6, 5, 8, dtype=dtype).permute(0, 3, 1, 2).requires_grad_()
+    assert_exact(step, layer, x, micro_batch=3)
+    for seed in range(12):
+        with random_plans(seed):
+            assert_exact(step, layer, x)
+    assert "aten::_convolution" not in calls_of(step, layer, x, micro_batch=3)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("arguments", [{"bias": torch.ones(1)}, {"dilation": 0}])
+def test_a_pointwise_convolution_refuses_what_aten_refuses(arguments):
+    x = torch.randn(6, 4, 4, 3).permute(0, 3, 1, 2)
+    with pytest.raises(RuntimeError, match=next(iter(arguments))), wb.budget(micro_batch=2):
+        F.conv2d(wb.split(x), torch.randn(4, 3, 1, 1), **arguments).sum().item()
+
+
+@pytest.mark.cpu
+@DTYPES
+@pytest.mark.parametrize(("size", "padding"), [(3, 0), (3, 4), (7, 3), ((2, 5), (0, 2))])
+def test_the_filters_of_a_depthwise_convolution_of_channels_last(size, padding, dtype):
+    def step(layer, x):
+        layer(wb.split(x)).sin().sum().backward()
+
+    layer = torch.nn.Conv2d(19, 19, size, padding=padding, groups=19, dtype=dtype)
+    x = torch.randn(5, 12, 3, 19, dtype=dtype).permute(0, 3, 1, 2)
+    with threads(2):
+        assert_exact(step, layer, x, micro_batch=3)
+    for seed in range(12):
+        with random_plans(seed):
+            assert_exact(step, layer, x)
 
 
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
