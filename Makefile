@@ -54,6 +54,7 @@ check-rules: build .venv/test-tools
 
 bench: build .venv/test-tools
 	$(BIN)/python benchmarks/peers.py --plot build/peers.png
+	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/products.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/long_row.py --plot build/long_row.png

@@ -1,6 +1,6 @@
 #include "aten/onednn.h"
 
-#include <ATen/Context.h>
+#include <ATen/ops/ones.h>
 
 namespace at::native {
 
@@ -14,7 +14,18 @@ __attribute__((weak, visibility("default"))) void mkldnn_matmul(const Tensor& le
 
 namespace wholebatch {
 
-bool has_onednn_product() { return at::hasMKLDNN() && &at::native::mkldnn_matmul != nullptr; }
+bool has_onednn_product() {
+  if (&at::native::mkldnn_matmul == nullptr) {
+    return false;
+  }
+  try {  // It refuses a processor that has no instructions for bfloat16.
+    const auto matrix = [] { return at::ones({2, 2}, at::kFloat); };
+    onednn_product(matrix(), matrix(), matrix(), false);
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
 
 void onednn_product(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right,
                     bool adds) {
