@@ -156,7 +156,8 @@ BudgetError Reporter::does_not_fit(const Evaluation& evaluation) const {
   // The plan leaves out small temporaries, and a user who passes this number should succeed.
   constexpr int64_t kTemporaries = 4096;
   const int64_t margin = plan.least_bytes / 32 + kTemporaries;
-  return account_.error(account_.spent() + plan.least_bytes + margin,
+  // Older tensors that the block has freed give a plan no room, so they do not lower its need.
+  return account_.error(std::max<int64_t>(account_.spent(), 0) + plan.least_bytes + margin,
                         explain(evaluation).hungriest(), advice);
 }
 

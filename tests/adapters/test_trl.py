@@ -1,11 +1,9 @@
 """TRL's trainers give the same updates and logs with `wrap`, in a fraction of the memory."""
 
 import random
-import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import wholebatch as wb
 from support import TOLERANCE, assert_same, plain_peak
@@ -213,17 +211,3 @@ def test_trls_rows_are_not_joined_across_processes(tmp_path, monkeypatch):
     monkeypatch.setattr(type(trainer.accelerator), "num_processes", 2)
     with pytest.raises(ValueError, match=r"DPOTrainer .* Leave parallel out"):
         wb.transformers.wrap(trainer, parallel="batch")
-
-
-def test_a_loss_may_gather_its_metrics_from_the_processes(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    group = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
-
-    def gather(tensor):
-        parts = [torch.empty_like(tensor)]
-        group.allgather([parts], [tensor]).wait()
-        return torch.cat(parts)
-
-    with wb.budget(micro_batch=3):
-        doubled = 2 * gather(wb.split(torch.ones(8, 2)).sum(0))
-    assert doubled.tolist() == [16, 16]

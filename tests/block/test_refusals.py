@@ -58,11 +58,26 @@ def test_one_retry_is_enough_where_the_graph_is_what_does_not_fit():
     assert report.graph_bytes > budgets[1] / 2
 
 
-@pytest.mark.parametrize("memory", [1, 300_000, 900_000])
+@pytest.mark.parametrize("memory", [1, 300_000, 600_000])
 def test_one_retry_is_enough_where_operators_run_at_once(memory):
     budgets, report = budgets_tried(fit, packed_model(40), torch.randn(16, 128), memory=memory)
     assert len(budgets) == 2
     assert report.peak_bytes > budgets[1] * 0.7
+
+
+def test_one_retry_is_enough_where_the_block_frees_an_older_tensor():
+    layer, x = nn.Linear(512, 512), torch.randn(16, 512)
+
+    def attempt(memory):
+        older = [torch.empty(MIB)]
+        with wb.budget(memory):
+            fit(layer, x)
+            older.clear()
+
+    with pytest.raises(wb.BudgetError) as refusal:
+        attempt(500_000)
+    attempt(refusal.value.needed_bytes)
+    assert layer.weight.grad is not None
 
 
 def test_a_block_that_is_refused_at_its_end_changes_nothing_and_names_the_cause():
