@@ -197,7 +197,7 @@ Recipe::Keys Recipe::keys() const {
     if (kernel == nullptr) {
       continue;
     }
-    structure << (kernel->call.op ? kernel->call.op->operator_name().overload_name : "");
+    structure << (kernel->call.op ? kernel->call.op.value().operator_name().overload_name : "");
     for (const Position position : kernel->call.operand_positions) {
       structure << '@' << position.index << '.' << position.item;
     }
@@ -225,6 +225,7 @@ std::vector<at::Tensor> Recipe::replay(std::vector<at::Tensor> values) const {
     TORCH_INTERNAL_ASSERT(values.back().sizes() == at::IntArrayRef(type.geometry.sizes));
   }
   std::vector<at::Tensor> results;
+  results.reserve(outputs.size());
   for (const int32_t output : outputs) {
     results.push_back(flattened(values[output], geometry(output)).contiguous());
   }
