@@ -38,4 +38,10 @@ at::MemoryFormat memory_format_of(Convolution convolution) {
   return at::native::_determine_backend_memory_format(input, weight, backend);
 }
 
+ir::Geometry with_channels_last(ir::Geometry geometry) {
+  const ir::Shape& sizes = geometry.sizes;
+  geometry.strides = {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
+  return geometry;
+}
+
 }  // namespace wholebatch

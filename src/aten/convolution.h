@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "ir/geometry.h"
+
 namespace wholebatch {
 
 /// What decides among PyTorch's backends for a convolution. The tensors need no data.
@@ -19,5 +21,8 @@ struct Convolution {
 /// The format in which that backend returns the output and the gradients. A convolution along one
 /// dimension counts as an image of height 1.
 at::MemoryFormat memory_format_of(Convolution convolution);
+
+/// Of a geometry of four dimensions.
+ir::Geometry with_channels_last(ir::Geometry geometry);
 
 }  // namespace wholebatch

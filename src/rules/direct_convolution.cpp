@@ -1,5 +1,6 @@
 #include "rules/direct_convolution.h"
 
+#include "aten/convolution.h"
 #include "kernels/depthwise.h"
 #include "kernels/direct.h"
 
@@ -24,8 +25,7 @@ bool visits_pixels(Builder& builder, const ir::Geometry& images) {
   return images.rank() == 4 && !builder.flag("transposed") && all_are(builder, "stride", 1) &&
          all_are(builder, "dilation", 1) && sizes[1] > 1 && sizes[2] * sizes[3] > 1 &&
          builder.operand_geometry(0).numel() > 0 &&
-         images.strides ==
-             ir::Shape{sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
+         images.strides == with_channels_last(images).strides;
 }
 
 /// Whether it also multiplies each by a matrix.

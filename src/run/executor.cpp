@@ -4,6 +4,7 @@
 
 #include <unordered_map>
 
+#include "aten/convolution.h"
 #include "aten/internals.h"
 #include "aten/storage.h"
 #include "plan/halo.h"

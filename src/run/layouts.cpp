@@ -106,10 +106,4 @@ std::vector<bool> find_channels_last(const plan::Plan& plan) {
   return is_turned;
 }
 
-ir::Geometry with_channels_last(ir::Geometry geometry) {
-  const ir::Shape& sizes = geometry.sizes;
-  geometry.strides = {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
-  return geometry;
-}
-
 }  // namespace wholebatch::run

@@ -12,7 +12,4 @@ namespace wholebatch::run {
 /// For each slot, whether its pieces have their channels last although it has not. May be empty.
 std::vector<bool> find_channels_last(const plan::Plan& plan);
 
-/// Of a geometry of four dimensions.
-ir::Geometry with_channels_last(ir::Geometry geometry);
-
 }  // namespace wholebatch::run
