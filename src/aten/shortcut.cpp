@@ -13,13 +13,13 @@ namespace {
 using Modes = c10::impl::TorchDispatchModeTLS;
 using Functions = at::impl::PythonTorchFunctionTLS;
 
-constexpr c10::DispatchKey kKey = c10::DispatchKey::Python;
-constexpr c10::DispatchKeySet kAbove =
+constexpr c10::DispatchKey kPython = c10::DispatchKey::Python;
+constexpr c10::DispatchKeySet kAbovePython =
     c10::DispatchKeySet(c10::DispatchKeySet::FULL) ^
-    (c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey) | c10::DispatchKeySet(kKey));
+    (c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kPython) | c10::DispatchKeySet(kPython));
 
 bool is_subclass(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().key_set().has(kKey);
+  return value.isTensor() && value.toTensor().key_set().has(kPython);
 }
 
 bool has_subclass(const c10::IValue& value) {
@@ -29,7 +29,7 @@ bool has_subclass(const c10::IValue& value) {
 class Offer final : public c10::OperatorKernel {
  public:
   Offer(const c10::OperatorHandle& op, Shortcut shortcut)
-      : shortcut_(shortcut), displaced_(op.getComputedKernelForDispatchKey(kKey)) {}
+      : shortcut_(shortcut), displaced_(op.getComputedKernelForDispatchKey(kPython)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
@@ -44,7 +44,7 @@ class Offer final : public c10::OperatorKernel {
 
  private:
   bool is_taken(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
-    const c10::impl::ExcludeDispatchKeyGuard below_autograd(kAbove);
+    const c10::impl::ExcludeDispatchKeyGuard below_autograd(kAbovePython);
     const auto mode = Modes::pop_stack();
     const auto functions = Functions::get_disabled_state();
     Functions::set_disabled_state(at::impl::ALL_DISABLED);
@@ -70,10 +70,10 @@ void install_shortcut(Shortcut shortcut) {
         name.name.starts_with("aten::") || name.name.starts_with("wholebatch::");
     const auto op = is_built_in ? dispatcher.findSchema(name) : std::nullopt;
     // Composites seldom get this far.
-    if (op && !is_composite(*op) && !op->hasKernelForDispatchKey(kKey)) {
+    if (op && !is_composite(*op) && !op->hasKernelForDispatchKey(kPython)) {
       auto kernel = c10::KernelFunction::makeFromBoxedKernel(
           c10::BoxedKernel::makeFromFunctor(std::make_unique<Offer>(*op, shortcut)));
-      kernels.push_back(dispatcher.registerImpl(name, kKey, std::move(kernel), std::nullopt,
+      kernels.push_back(dispatcher.registerImpl(name, kPython, std::move(kernel), std::nullopt,
                                                 nullptr, "registered by wholebatch"));
     }
   }

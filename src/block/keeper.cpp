@@ -5,7 +5,7 @@
 namespace wholebatch {
 namespace {
 
-Survivors::Group joined(Survivors::Group group, const Survivors::Group& more) {
+Survivors::Group joined_groups(Survivors::Group group, const Survivors::Group& more) {
   group.insert(group.end(), more.begin(), more.end());
   return group;
 }
@@ -22,8 +22,8 @@ Survivors Keeper::survivors() const {
 
 std::vector<Survivors::Group> Keeper::choices() const {
   const Survivors wanted = survivors();
-  const Survivors::Group whole = joined(wanted.required, wanted.large);
-  return {joined(whole, wanted.optional), whole, wanted.required};
+  const Survivors::Group whole = joined_groups(wanted.required, wanted.large);
+  return {joined_groups(whole, wanted.optional), whole, wanted.required};
 }
 
 std::vector<ir::ValueId> Keeper::due() const {
@@ -46,7 +46,7 @@ std::vector<ir::ValueId> Keeper::due() const {
     std::erase_if(wanted.large, is_activation);
   }
   std::vector<ir::ValueId> values =
-      values_of(joined(joined(wanted.required, wanted.large), wanted.optional));
+      values_of(joined_groups(joined_groups(wanted.required, wanted.large), wanted.optional));
   std::erase_if(values, [&](ir::ValueId id) { return !trace_.is_work(id); });
   return values;
 }

@@ -24,7 +24,7 @@ constexpr int64_t kBudgetedShare = 8;
 constexpr int64_t kLeastBucketBytes = int64_t{1} << 20;
 
 /// A tensor that travels. With no source it travels as zeros.
-struct Item {
+struct BucketItem {
   at::Tensor source;
   at::Tensor target;
 };
@@ -33,20 +33,21 @@ struct Item {
 struct Bucket {
   at::ScalarType dtype;
   at::Device device;
-  std::vector<Item> items;
+  std::vector<BucketItem> items;
   int64_t numel = 0;
 
   int64_t bytes() const { return numel * static_cast<int64_t>(c10::elementSize(dtype)); }
 };
 
-std::vector<Bucket> fill_buckets(const std::vector<Item>& items, bool widens, Buffer buffer) {
+std::vector<Bucket> fill_buckets(const std::vector<BucketItem>& items, bool widens, Buffer buffer) {
   int64_t all = 0;
-  std::ranges::for_each(items, [&](const Item& item) { all += geometry_of(item.target).bytes(); });
+  std::ranges::for_each(items,
+                        [&](const BucketItem& item) { all += geometry_of(item.target).bytes(); });
   const int64_t most = buffer == Buffer::Scratch
                            ? kBucketBytes
                            : std::clamp(all / kBudgetedShare, kLeastBucketBytes, kBucketBytes);
   std::vector<Bucket> buckets;
-  for (const Item& item : items) {
+  for (const BucketItem& item : items) {
     const at::ScalarType own = item.target.scalar_type();
     const at::ScalarType dtype = widens ? at::toOpMathType(own) : own;
     const auto bytes = item.target.numel() * static_cast<int64_t>(c10::elementSize(dtype));
@@ -65,7 +66,7 @@ std::vector<Bucket> fill_buckets(const std::vector<Item>& items, bool widens, Bu
 }
 
 /// Passes the items through `collective` a bucket at a time. Half precision is summed in float32.
-void send(Meetings& meetings, const std::vector<Item>& items, bool sums, Buffer kind,
+void send(Meetings& meetings, const std::vector<BucketItem>& items, bool sums, Buffer kind,
           const std::function<void(const at::Tensor&)>& collective) {
   const std::vector<Bucket> buckets = fill_buckets(items, sums, kind);
   const auto is_in_place = [&](const Bucket& bucket) {
@@ -92,7 +93,7 @@ void send(Meetings& meetings, const std::vector<Item>& items, bool sums, Buffer 
             ? bucket.items[0].target.view(-1)
             : buffers[bucket.device].narrow(0, 0, bucket.bytes()).view(bucket.dtype);
     std::vector<at::Tensor> places;
-    for (int64_t begin = 0; const Item& item : bucket.items) {
+    for (int64_t begin = 0; const BucketItem& item : bucket.items) {
       const at::Tensor& place =
           places.emplace_back(flat.narrow(0, begin, item.target.numel()).view(item.target.sizes()));
       item.source.defined() ? place.copy_(item.source) : place.zero_();
@@ -106,7 +107,8 @@ void send(Meetings& meetings, const std::vector<Item>& items, bool sums, Buffer 
   meetings.in_step([&] { std::ranges::for_each(buckets, send_one); });
 }
 
-void average(Meetings& meetings, const std::vector<Item>& items, double share, Buffer buffer) {
+void average(Meetings& meetings, const std::vector<BucketItem>& items, double share,
+             Buffer buffer) {
   send(meetings, items, /*sums=*/true, buffer, [&](const at::Tensor& flat) {
     meetings.channel().wait(meetings.channel().start_sum(flat.mul_(share)));
   });
@@ -227,7 +229,7 @@ void average_gradients(Meetings& meetings, const std::vector<at::Tensor>& parame
   }
 
   std::vector<at::Tensor> means(parameters.size());
-  std::vector<Item> items;
+  std::vector<BucketItem> items;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& own = parameters[i].grad();
     const std::optional<at::ScalarType> dtype = gradients[i].dtype;
@@ -265,7 +267,7 @@ std::vector<at::Tensor> find_unequal(Meetings& meetings, Topic topic,
 }
 
 void average_buffers(Meetings& meetings, const std::vector<at::Tensor>& buffers) {
-  std::vector<Item> averaged;
+  std::vector<BucketItem> averaged;
   std::vector<at::Tensor> counters;
   Writer counts;
   for (const at::Tensor& buffer : find_unequal(meetings, Topic::Buffers, buffers)) {
@@ -289,7 +291,7 @@ void average_buffers(Meetings& meetings, const std::vector<at::Tensor>& buffers)
 
 void broadcast(Meetings& meetings, const std::vector<at::Tensor>& tensors, Buffer buffer) {
   meet_over(meetings, Topic::Broadcast, tensors, {});
-  std::vector<Item> items;
+  std::vector<BucketItem> items;
   for (const at::Tensor& tensor : tensors) {
     const at::Tensor elements = unexpanded(tensor);
     items.push_back({elements, elements});

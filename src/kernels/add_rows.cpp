@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kStripColumns = 256;
 /// Rounding errors grow with the length of a sum, so short ones are added up in double.
-constexpr int64_t kBlockRows = 32;
+constexpr int64_t kSummedRows = 32;
 
 template <class T>
 WHOLEBATCH_VECTORISED void add_strip(T* total, const T* input, int64_t rows, int64_t columns,
@@ -21,9 +21,9 @@ WHOLEBATCH_VECTORISED void add_strip(T* total, const T* input, int64_t rows, int
   std::array<double, kStripColumns> sums;
   std::array<T, kStripColumns> block;
   std::copy_n(total, columns, sums.begin());
-  for (int64_t first = 0; first < rows; first += kBlockRows) {
+  for (int64_t first = 0; first < rows; first += kSummedRows) {
     std::copy_n(input + first * stride, columns, block.begin());
-    for (int64_t row = first + 1; row < std::min(first + kBlockRows, rows); ++row) {
+    for (int64_t row = first + 1; row < std::min(first + kSummedRows, rows); ++row) {
       for (int64_t i = 0; i < columns; ++i) {
         block[i] += input[row * stride + i];
       }

@@ -21,9 +21,9 @@ struct Patch {
 
 /// Adds the products of two rectangles to `totals`, by channel. `sums` has room for one row.
 template <class T>
-WHOLEBATCH_VECTORISED void add_products(T* __restrict totals, T* __restrict sums, Patch<T> a,
-                                        Patch<T> b, int64_t rows, int64_t length,
-                                        int64_t channels) {
+WHOLEBATCH_VECTORISED void add_patch_products(T* __restrict totals, T* __restrict sums, Patch<T> a,
+                                              Patch<T> b, int64_t rows, int64_t length,
+                                              int64_t channels) {
   for (int64_t i = 0; i < length; ++i) {
     sums[i] = a.data[i] * b.data[i];
   }
@@ -68,10 +68,10 @@ void depthwise_filter_gradient(const at::Tensor& result, const at::Tensor& gradi
           const int64_t rows = std::min(gradient.size(1), images.size(1) - down) - top;
           const int64_t columns = std::min(gradient.size(2), images.size(2) - across) - left;
           if (rows > 0 && columns > 0) {
-            add_products(taps + tap * channels, sums.data(),
-                         patch_at<scalar_t>(gradient, image, top, left),
-                         patch_at<scalar_t>(images, image, top + down, left + across), rows,
-                         columns * channels, channels);
+            add_patch_products(taps + tap * channels, sums.data(),
+                               patch_at<scalar_t>(gradient, image, top, left),
+                               patch_at<scalar_t>(images, image, top + down, left + across), rows,
+                               columns * channels, channels);
           }
         }
       }

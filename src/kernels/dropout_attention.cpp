@@ -43,9 +43,9 @@ void scale_into(Tensor out, const Tensor& matrices, double factor) {
 }
 
 /// Its matrices are [batch * key heads, the queries of all heads of one group, width].
-class Tile {
+class DropoutTile {
  public:
-  Tile(const DropoutAttention& call, const Tensor& keys, const Tensor& values, int64_t first)
+  DropoutTile(const DropoutAttention& call, const Tensor& keys, const Tensor& values, int64_t first)
       : call_(call),
         first_(first),
         count_(std::min(call.tile, call.query.size(2) - first)),
@@ -136,7 +136,7 @@ Tensor attend(const DropoutAttention& call) {
   const Tensor keys = flat_heads(call.key);
   const Tensor values = flat_heads(call.value);
   for (int64_t first = 0; first < call.query.size(2); first += call.tile) {
-    const Tile tile(call, keys, values, first);
+    const DropoutTile tile(call, keys, values, first);
     scale_into(tile.rows_of(output), wide_product(tile.kept_weights(), tile.values), gain_of(call));
   }
   return output;
@@ -169,7 +169,7 @@ Gradients differentiate(const DropoutAttention& call, const Tensor& grad, bool w
   Tensor value_total;
   bias_grad = wants_bias_grad ? bias_grad.zero_() : bias_grad;
   for (int64_t first = 0; first < call.query.size(2); first += call.tile) {
-    const Tile tile(call, keys, values, first);
+    const DropoutTile tile(call, keys, values, first);
     const Tensor rows = tile.as_matrices(tile.rows_of(grad));
     add_term(value_total, wide_product(tile.kept_weights().mT(), rows), keys.size(1));
     Tensor scores = at::_softmax_backward_data(wide_product(rows, tile.values.mT()).mul_(tile.kept),

@@ -21,7 +21,7 @@ constexpr int64_t kMostSliceDepth = 64;
 constexpr int64_t kMostPanelBytes = kVectors * 64;
 
 template <class T>
-struct alignas(kCacheLine) Scratch {
+struct alignas(kCacheLine) SparseScratch {
   /// By slice, row and step.
   std::array<T, kBlockSlices * kBlockRows * kMostSliceDepth> left;
   std::array<uint64_t, kBlockSlices * kBlockRows> masks;
@@ -66,7 +66,7 @@ struct Slice {
 
 /// It takes on the instruction set of its caller.
 template <class T, int64_t kBytes, int64_t kDepth>
-[[gnu::always_inline]] inline void multiply(const Slice<T> slice) {
+[[gnu::always_inline]] inline void multiply_slice(const Slice<T> slice) {
   using Lanes = Vector<T, kBytes>;
   constexpr int64_t kRowsAhead = 4;
   for (int64_t row = 0; row < slice.rows; ++row) {
@@ -96,23 +96,23 @@ template <class T, int64_t kBytes, int64_t kDepth>
 }
 
 template <class T>
-struct Avx2 {
+struct SparseAvx2 {
   static constexpr int64_t kWidth = sparse_width<T>(Instructions::Avx2);
   static constexpr int64_t kDepth = 64;
 
-  WHOLEBATCH_AVX2 static void run(const Slice<T>& slice) { multiply<T, 32, kDepth>(slice); }
+  WHOLEBATCH_AVX2 static void run(const Slice<T>& slice) { multiply_slice<T, 32, kDepth>(slice); }
 };
 
 template <class T>
-struct Avx512 {
+struct SparseAvx512 {
   static constexpr int64_t kWidth = sparse_width<T>(Instructions::Avx512);
   static constexpr int64_t kDepth = 48;
 
-  WHOLEBATCH_AVX512 static void run(const Slice<T>& slice) { multiply<T, 64, kDepth>(slice); }
+  WHOLEBATCH_AVX512 static void run(const Slice<T>& slice) { multiply_slice<T, 64, kDepth>(slice); }
 };
 
 template <class T, class Slices>
-class Blocked {
+class SparseBlocked {
  public:
   void run(const Gemm<T>& gemm) {
     const int64_t rows = even_block(gemm.rows, kBlockRows, 4);
@@ -169,7 +169,7 @@ class Blocked {
     }
   }
 
-  Scratch<T>& memory_ = scratch<Scratch<T>>();
+  SparseScratch<T>& memory_ = scratch<SparseScratch<T>>();
 };
 
 }  // namespace
@@ -177,9 +177,9 @@ class Blocked {
 template <class T>
 void run_sparse(const Gemm<T>& gemm, Instructions instructions) {
   if (instructions == Instructions::Avx512) {
-    Blocked<T, Avx512<T>>().run(gemm);
+    SparseBlocked<T, SparseAvx512<T>>().run(gemm);
   } else {
-    Blocked<T, Avx2<T>>().run(gemm);
+    SparseBlocked<T, SparseAvx2<T>>().run(gemm);
   }
 }
 

@@ -19,7 +19,7 @@ namespace {
 
 using at::Tensor;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
 at::TensorOptions wide_options(const Tensor& input) {
   return input.options().dtype(at::toOpMathType(input.scalar_type()));
@@ -34,7 +34,9 @@ std::vector<int64_t> reduced_sizes(const Tensor& input, at::IntArrayRef dims) {
 }
 
 /// What to subtract from a row so that its terms are 0, and not NaN, if all are minus infinity.
-Tensor shift_for(const Tensor& largest) { return largest.masked_fill(largest.eq(-kInfinity), 0); }
+Tensor shift_for(const Tensor& largest) {
+  return largest.masked_fill(largest.eq(kMinusInfinity), 0);
+}
 
 Tensor exponentials_kernel(const Tensor& self, int64_t dim) {
   if (self.is_meta()) {
@@ -83,9 +85,9 @@ Tensor normalise_kernel(const Tensor& input, const Tensor& mean, const Tensor& r
   return present(bias) ? result.add_(bias.value()) : result;
 }
 
-std::tuple<Tensor, Tensor> sums_kernel(const Tensor& grad, const Tensor& input, const Tensor& mean,
-                                       const Tensor& rstd, const OptionalTensor& weight,
-                                       at::IntArrayRef dims) {
+std::tuple<Tensor, Tensor> norm_sums_kernel(const Tensor& grad, const Tensor& input,
+                                            const Tensor& mean, const Tensor& rstd,
+                                            const OptionalTensor& weight, at::IntArrayRef dims) {
   const std::vector<int64_t> sizes = reduced_sizes(input, dims);
   Tensor along = at::empty(sizes, wide_options(input));
   Tensor sum = at::empty(sizes, wide_options(input));
@@ -98,9 +100,9 @@ std::tuple<Tensor, Tensor> sums_kernel(const Tensor& grad, const Tensor& input, 
   return {along, sum};
 }
 
-Tensor input_grad_kernel(const Tensor& grad, const Tensor& input, const Tensor& mean,
-                         const Tensor& rstd, const OptionalTensor& weight, const Tensor& along,
-                         const Tensor& sum, int64_t count) {
+Tensor norm_input_grad_kernel(const Tensor& grad, const Tensor& input, const Tensor& mean,
+                              const Tensor& rstd, const OptionalTensor& weight, const Tensor& along,
+                              const Tensor& sum, int64_t count) {
   if (input.is_meta()) {
     return at::empty(input.sizes(), wide_options(input));
   }
@@ -136,14 +138,14 @@ Tensor normalise(const Tensor& input, const Tensor& mean, const Tensor& rstd,
 std::tuple<Tensor, Tensor> normalise_sums(const Tensor& grad, const Tensor& input,
                                           const Tensor& mean, const Tensor& rstd,
                                           const OptionalTensor& weight, at::IntArrayRef dims) {
-  static const auto op = find_op("wholebatch::normalise_sums", sums_kernel);
+  static const auto op = find_op("wholebatch::normalise_sums", norm_sums_kernel);
   return op.call(grad, input, mean, rstd, weight, dims);
 }
 
 Tensor normalise_input_grad(const Tensor& grad, const Tensor& input, const Tensor& mean,
                             const Tensor& rstd, const OptionalTensor& weight, const Tensor& along,
                             const Tensor& sum, int64_t count) {
-  static const auto op = find_op("wholebatch::normalise_input_grad", input_grad_kernel);
+  static const auto op = find_op("wholebatch::normalise_input_grad", norm_input_grad_kernel);
   return op.call(grad, input, mean, rstd, weight, along, sum, count);
 }
 
@@ -162,8 +164,8 @@ TORCH_LIBRARY_FRAGMENT(wholebatch, library) {
   library.impl("exponentials", kAnyDevice, exponentials_kernel);
   library.impl("apply_softmax", kAnyDevice, apply_softmax_kernel);
   library.impl("normalise", kAnyDevice, normalise_kernel);
-  library.impl("normalise_sums", kAnyDevice, sums_kernel);
-  library.impl("normalise_input_grad", kAnyDevice, input_grad_kernel);
+  library.impl("normalise_sums", kAnyDevice, norm_sums_kernel);
+  library.impl("normalise_input_grad", kAnyDevice, norm_input_grad_kernel);
 }
 
 }  // namespace wholebatch::ops

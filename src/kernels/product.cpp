@@ -130,21 +130,22 @@ bool is_finite(const Matrices<T>& matrices) {
 }
 
 /// The size of the rectangles of a result that threads take.
-struct Tile {
+struct ProductTile {
   int64_t rows;
   int64_t columns;
 };
 
 /// The cut into at most `parts` that leaves each the least to multiply and to pack.
-Tile cut_evenly(int64_t rows, int64_t columns, int64_t parts, int64_t width, bool packs_left) {
+ProductTile cut_evenly(int64_t rows, int64_t columns, int64_t parts, int64_t width,
+                       bool packs_left) {
   constexpr int64_t kPackingCost = 8;
-  const auto cost = [&](Tile tile) {
+  const auto cost = [&](ProductTile tile) {
     return tile.rows * tile.columns + kPackingCost * (tile.columns + (packs_left ? tile.rows : 0));
   };
-  std::optional<Tile> best;
+  std::optional<ProductTile> best;
   for (int64_t down = 1; down <= parts; ++down) {
-    const Tile tile{ceil_div(rows, down * kGemmRows) * kGemmRows,
-                    ceil_div(columns, parts / down * width) * width};
+    const ProductTile tile{ceil_div(rows, down * kGemmRows) * kGemmRows,
+                           ceil_div(columns, parts / down * width) * width};
     best = !best || cost(tile) < cost(*best) ? tile : best;
   }
   return best.value();
@@ -195,7 +196,7 @@ class Product {
     if (addend.defined() && columns_ > 1 && broadcast_stride(addend, -1) != 1) {
       addend = result_.copy_(addend);
     }
-    const Tile tile = choose_tile(loops == Loops::Sparse);
+    const ProductTile tile = choose_tile(loops == Loops::Sparse);
     const int64_t across = ceil_div(columns_, tile.columns);
     const int64_t tiles = ceil_div(rows_, tile.rows) * across;
     // Who takes a tile has no effect on its sums.
@@ -241,10 +242,10 @@ class Product {
     }
   }
 
-  Tile choose_tile(bool sparse) const {
+  ProductTile choose_tile(bool sparse) const {
     const int64_t parts = count_ >= 4 * threads_ ? 1 : threads_ / std::gcd(threads_, count_);
     const int64_t width = sparse ? sparse_width<T>(instructions_) : dense_width<T>(instructions_);
-    Tile tile = cut_evenly(rows_, columns_, parts, width, sparse || left_.along() == 1);
+    ProductTile tile = cut_evenly(rows_, columns_, parts, width, sparse || left_.along() == 1);
     if (sparse) {  // The zeros may be spread unevenly, so there are more tiles than threads.
       tile.rows = ceil_div(tile.rows, ceil_div(tile.rows, kSparseRows));
     }

@@ -46,7 +46,7 @@ Tensor fresh(const OptionalTensor& like) {
   return present(like) ? like.value().new_empty(like.value().sizes()) : Tensor();
 }
 
-OptionalTensor dense(const OptionalTensor& tensor) {
+OptionalTensor contiguous(const OptionalTensor& tensor) {
   return present(tensor) ? std::optional(tensor.value().contiguous()) : std::nullopt;
 }
 
@@ -64,11 +64,11 @@ Tensor flatten_kernel(at::TensorList weights, at::IntArrayRef list, int64_t nume
                                        /*batch_first=*/false, sizes.directions == 2);
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> forward_kernel(const Tensor& input,
-                                                          at::TensorList weights,
-                                                          const Tensor& flat, const Tensor& hx,
-                                                          const OptionalTensor& cx,
-                                                          at::IntArrayRef list, bool train) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_forward_kernel(const Tensor& input,
+                                                              at::TensorList weights,
+                                                              const Tensor& flat, const Tensor& hx,
+                                                              const OptionalTensor& cx,
+                                                              at::IntArrayRef list, bool train) {
   const Sizes sizes(list);
   if (input.is_meta()) {
     // The gates, and two states, of each layer and direction at each step.
@@ -79,13 +79,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward_kernel(const Tensor& input,
             train ? at::empty({input.size(1), row}, input.options().dtype(at::kByte)) : Tensor()};
   }
   auto [output, hy, cy, reserve, buffer] =
-      at::_cudnn_rnn(input, weights, sizes.per_unit(weights), flat, hx.contiguous(), dense(cx),
+      at::_cudnn_rnn(input, weights, sizes.per_unit(weights), flat, hx.contiguous(), contiguous(cx),
                      sizes.mode, sizes.hidden, sizes.projected, sizes.layers, /*batch_first=*/false,
                      /*dropout=*/0, train, sizes.directions == 2, {}, std::nullopt);
   return {output, hy, cy, reserve};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensors> backward_kernel(
+std::tuple<Tensor, Tensor, Tensor, Tensors> rnn_backward_kernel(
     const Tensor& input, at::TensorList weights, const Tensor& flat, const Tensor& hx,
     const OptionalTensor& cx, const Tensor& output, const Tensor& reserve,
     const OptionalTensor& output_grad, const OptionalTensor& h_grad, const OptionalTensor& c_grad,
@@ -98,7 +98,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensors> backward_kernel(
   }
   const Sizes sizes(list);
   return at::_cudnn_rnn_backward(input, weights, sizes.per_unit(weights), flat, hx.contiguous(),
-                                 dense(cx), output.contiguous(), output_grad, h_grad, c_grad,
+                                 contiguous(cx), output.contiguous(), output_grad, h_grad, c_grad,
                                  sizes.mode, sizes.hidden, sizes.projected, sizes.layers,
                                  /*batch_first=*/false, /*dropout=*/0, /*train=*/true,
                                  sizes.directions == 2, {}, std::nullopt, reserve,
@@ -125,7 +125,7 @@ Tensor rnn_flatten(const Rnn& rnn) {
 }
 
 std::pair<RnnValues, Tensor> rnn_forward(const Rnn& rnn, bool train) {
-  static const auto op = find_op("wholebatch::rnn_forward", forward_kernel);
+  static const auto op = find_op("wholebatch::rnn_forward", rnn_forward_kernel);
   const auto [output, h, c, reserve] =
       op.call(rnn.input, rnn.weights, rnn.flat, rnn.hx, rnn.cx, Sizes::of(rnn), train);
   return {{output, h, present(rnn.cx) ? c : Tensor()}, reserve};
@@ -134,7 +134,7 @@ std::pair<RnnValues, Tensor> rnn_forward(const Rnn& rnn, bool train) {
 std::pair<RnnValues, Tensors> rnn_backward(const Rnn& rnn, const Tensor& output,
                                            const Tensor& reserve, const RnnValues& grads,
                                            bool wants_weight_grads) {
-  static const auto op = find_op("wholebatch::rnn_backward", backward_kernel);
+  static const auto op = find_op("wholebatch::rnn_backward", rnn_backward_kernel);
   const auto [input, h, c, weights] =
       op.call(rnn.input, rnn.weights, rnn.flat, rnn.hx, rnn.cx, output, reserve, grads.sequence,
               grads.h, grads.c, Sizes::of(rnn), wants_weight_grads);
@@ -152,8 +152,8 @@ TORCH_LIBRARY_FRAGMENT(wholebatch, library) {
       "int[] sizes, bool wants_weight_grads) -> (Tensor, Tensor, Tensor, Tensor[])");
   constexpr auto kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
   library.impl("rnn_flatten", kAnyDevice, flatten_kernel);
-  library.impl("rnn_forward", kAnyDevice, forward_kernel);
-  library.impl("rnn_backward", kAnyDevice, backward_kernel);
+  library.impl("rnn_forward", kAnyDevice, rnn_forward_kernel);
+  library.impl("rnn_backward", kAnyDevice, rnn_backward_kernel);
 }
 
 }  // namespace wholebatch::ops

@@ -6,7 +6,7 @@
 namespace wholebatch::passes {
 namespace {
 
-constexpr int64_t kLeastBytes = 1 << 14;
+constexpr int64_t kLeastLocalBytes = 1 << 14;
 /// No reader makes more nodes than this for one operand.
 constexpr int64_t kLongestChain = 48;
 
@@ -63,7 +63,7 @@ std::vector<bool> find_locals(const Cuts& cuts) {
       length += chain[maker];
     });
     const auto is_large = [&](ValueId value) {
-      return graph.bytes(value) >= kLeastBytes && !graph.type(value).opaque;
+      return graph.bytes(value) >= kLeastLocalBytes && !graph.type(value).opaque;
     };
     is_local[id] = from_weights[id] && !node.is_view() && node.signature->flops == 0 &&
                    graph.results(id).size() == 1 && is_large(node.first_result) &&

@@ -30,7 +30,7 @@ bool is_contiguous(const Kernel& kernel) {
                              [](const TensorType& type) { return type.geometry.is_contiguous(); });
 }
 
-void product(Builder& builder) {
+void direct_product(Builder& builder) {
   Kernel& kernel = builder.kernel();
   if (kernel.operands.size() == 2) {
     kernel.implementation.direct = [](const Stack& arguments, at::TensorList results) {
@@ -50,7 +50,7 @@ void product(Builder& builder) {
 }
 
 /// A sum over leading dimensions is added to its total with no result in between.
-void sum(Builder& builder) {
+void direct_sum(Builder& builder) {
   constexpr int64_t kFewestColumns = 8;  // With fewer, the loops have no vector to fill.
   const std::vector<int64_t> dims = builder.dims("dim", builder.operand_geometry(0).rank());
   if (is_contiguous(builder.kernel()) && builder.result_geometry(0).numel() >= kFewestColumns &&
@@ -81,12 +81,12 @@ Describe along_rows(Implementation::Direct direct) {
 }
 
 template <Softmax kKind>
-void softmax(const Stack& arguments, at::TensorList results) {
+void direct_softmax(const Stack& arguments, at::TensorList results) {
   ops::softmax(results[0], arguments[0].toTensor().contiguous(), kKind);
 }
 
 template <Softmax kKind>
-void softmax_backward(const Stack& arguments, at::TensorList results) {
+void direct_softmax_backward(const Stack& arguments, at::TensorList results) {
   ops::softmax_backward(results[0], arguments[0].toTensor().contiguous(),
                         arguments[1].toTensor().contiguous(), kKind);
 }
@@ -143,15 +143,15 @@ void add_direct(Table& table) {
       }
     });
   };
-  also({"mm.", "addmm.", "bmm.", "baddbmm."}, product);
+  also({"mm.", "addmm.", "bmm.", "baddbmm."}, direct_product);
   also({"convolution"}, direct_convolution);
   also({"convolution_backward"}, direct_convolution_backward);
-  also({"sum"}, sum);
-  also({"_softmax"}, along_rows(softmax<Softmax::Plain>));
-  also({"_safe_softmax"}, along_rows(softmax<Softmax::Safe>));
-  also({"_log_softmax"}, along_rows(softmax<Softmax::Log>));
-  also({"_softmax_backward_data"}, along_rows(softmax_backward<Softmax::Plain>));
-  also({"_log_softmax_backward_data"}, along_rows(softmax_backward<Softmax::Log>));
+  also({"sum"}, direct_sum);
+  also({"_softmax"}, along_rows(direct_softmax<Softmax::Plain>));
+  also({"_safe_softmax"}, along_rows(direct_softmax<Softmax::Safe>));
+  also({"_log_softmax"}, along_rows(direct_softmax<Softmax::Log>));
+  also({"_softmax_backward_data"}, along_rows(direct_softmax_backward<Softmax::Plain>));
+  also({"_log_softmax_backward_data"}, along_rows(direct_softmax_backward<Softmax::Log>));
   also({"max_pool2d_with_indices"}, max_pool);
 }
 

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kPair = 16;
 
 /// A kernel that takes `bytes` for each element of a lane along "dim".
-HeapUse along_dim(const Call& call, int64_t bytes) {
+HeapUse heap_along_dim(const Call& call, int64_t bytes) {
   const at::Tensor self = call.tensor("0");
   const int64_t size = self.dim() == 0 ? 1 : self.size(call.dims("dim", self.dim()).at(0));
   return {.lane_bytes = bytes * size, .lane_size = size};
@@ -23,21 +23,21 @@ HeapUse in_all(const at::Tensor& tensor, int64_t bytes) {
   return {.lane_bytes = bytes * tensor.numel(), .lane_size = tensor.numel()};
 }
 
-HeapUse pairs(const Call& call) { return along_dim(call, kPair); }
+HeapUse pairs(const Call& call) { return heap_along_dim(call, kPair); }
 
 /// A radix sort of integers copies its pairs, and a merge sort half of them.
 HeapUse sort(const Call& call) {
-  return along_dim(call, call.tensor("self").is_floating_point() ? kPair / 2 : kPair);
+  return heap_along_dim(call, call.tensor("self").is_floating_point() ? kPair / 2 : kPair);
 }
 
 HeapUse median(const Call& call) {
-  return call.has("dim") ? along_dim(call, sizeof(int64_t)) : HeapUse{};
+  return call.has("dim") ? heap_along_dim(call, sizeof(int64_t)) : HeapUse{};
 }
 
 /// In half precision, a lane is converted to float32.
-HeapUse softmax(const Call& call) {
+HeapUse softmax_heap(const Call& call) {
   const at::ScalarType dtype = call.tensor("0").scalar_type();
-  return partial_dtype(dtype) == dtype ? HeapUse{} : along_dim(call, sizeof(float));
+  return partial_dtype(dtype) == dtype ? HeapUse{} : heap_along_dim(call, sizeof(float));
 }
 
 /// Older versions of PyTorch, and `isin`, find the distinct values with a hash table.
@@ -49,7 +49,7 @@ HeapUse unique(const Call& call) {
     return in_all(self, call.op().schema().name().ends_with("consecutive") ? 0 : kHashedElement);
   }
   constexpr int64_t kTensorObject = 320;  // One is made for each slice.
-  return {.shared_bytes = along_dim(call, kTensorObject).lane_bytes};
+  return {.shared_bytes = heap_along_dim(call, kTensorObject).lane_bytes};
 }
 
 HeapUse isin(const Call& call) {
@@ -78,7 +78,7 @@ bool has_small_factors(int64_t length) {
 
 /// Tables of roots are shared, and each thread has buffers. A length with a large prime factor is
 /// transformed by a convolution of at least twice its size, which is Bluestein's algorithm.
-HeapUse fft(const Call& call) {
+HeapUse fft_heap(const Call& call) {
   const at::Tensor self = call.tensor("self");
   const auto complex =
       2 * static_cast<int64_t>(c10::elementSize(c10::toRealValueType(self.scalar_type())));
@@ -120,12 +120,12 @@ void add_heap(Table& table) {
   add({"median", "nanmedian"}, median);
   add({"_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data",
        "_log_softmax_backward_data"},
-      softmax);
+      softmax_heap);
   add({"_unique", "_unique2", "unique_consecutive", "unique_dim", "unique_dim_consecutive"},
       unique);
   add({"isin"}, isin);
   add({"_embedding_bag", "_embedding_bag_forward_only"}, embedding_bag);
-  add({"_fft_c2c", "_fft_r2c", "_fft_c2r"}, fft);
+  add({"_fft_c2c", "_fft_r2c", "_fft_c2r"}, fft_heap);
   table.extend({"scatter_add", "scatter_reduce"}, scatter_rows);
 }
 

@@ -17,7 +17,7 @@ using ir::Combiner;
 /// Labels for the dimensions of index tensors start here, above those of `self`.
 constexpr Builder::Label kFirstIndexLabel = 100;
 
-bool is_mask(at::ScalarType dtype) { return dtype == at::kBool || dtype == at::kByte; }
+bool is_mask_type(at::ScalarType dtype) { return dtype == at::kBool || dtype == at::kByte; }
 
 /// The labels of `self` and of `self[indices]`, after labelling the indices themselves.
 struct Indexed {
@@ -31,7 +31,7 @@ std::optional<Indexed> label_indices(Builder& builder) {
   const ir::Geometry& self = builder.operand_geometry(builder.operand("self"));
   int rank = 0;
   for (const int32_t index : indices) {
-    if (is_mask(kernel.call.operand_types[index].element.dtype)) {
+    if (is_mask_type(kernel.call.operand_types[index].element.dtype)) {
       return std::nullopt;
     }
     rank = std::max(rank, builder.operand_geometry(index).rank());

@@ -122,7 +122,7 @@ void scatter_add_into(const Tensor& target, const Stack& arguments) {
 }
 
 template <Implementation::Accumulate kPutInto>
-void put(const c10::OperatorHandle& op, Stack& stack) {
+void lower_put(const c10::OperatorHandle& op, Stack& stack) {
   if (!ran_plainly(op, stack)) {
     const Tensor piece = stack[0].toTensor();
     const Tensor target = op.schema().is_mutable() ? piece : piece.clone();
@@ -190,7 +190,7 @@ void describe_put(Builder& builder) {
       lookup.indices.empty()) {
     return;
   }
-  tell_table_rows(builder, put<kPutInto>);
+  tell_table_rows(builder, lower_put<kPutInto>);
   if (kernel.rule.combiners[0] == ir::Combiner::Sum) {
     kernel.implementation.accumulate = kPutInto;
   }

@@ -216,13 +216,13 @@ Returns lower_bag_weights_backward(const Call& call, Tracer& tracer) {
       cast(sums.masked_fill(indices.eq(call.integer("padding_idx")), 0), grad.scalar_type())};
 }
 
-bool takes_mean(const Call& call) { return call["reduce"].toStringRef() == "mean"; }
+bool reduces_by_mean(const Call& call) { return call["reduce"].toStringRef() == "mean"; }
 
 /// Nothing unless the call takes sums or means along the first dimension.
 std::optional<Segments> segments_of(const Call& call, Tracer& tracer) {
   const Tensor data = call.tensor("data");
   const bool has_offsets = call.has("offsets");
-  if ((call["reduce"].toStringRef() != "sum" && !takes_mean(call)) || call.has("indices") ||
+  if ((call["reduce"].toStringRef() != "sum" && !reduces_by_mean(call)) || call.has("indices") ||
       call.has("initial") || has_offsets == call.has("lengths") || !data.is_floating_point() ||
       data.dim() == 0 || data.numel() == 0 || call.integer("axis") != 0) {
     return std::nullopt;
@@ -238,7 +238,7 @@ Returns lower_segment_reduce(const Call& call, Tracer& tracer) {
   }
   const Tensor data = call.tensor("data");
   const Tensor sums = segments->sum(widened(data));
-  return Stack{cast(takes_mean(call) ? sums / as_column(segments->lengths(), sums) : sums,
+  return Stack{cast(reduces_by_mean(call) ? sums / as_column(segments->lengths(), sums) : sums,
                     data.scalar_type())};
 }
 
@@ -248,7 +248,7 @@ Returns lower_segment_reduce_backward(const Call& call, Tracer& tracer) {
     return std::nullopt;
   }
   const Tensor grad = call.tensor("grad");
-  const Tensor each = takes_mean(call) ? grad / as_column(segments->lengths(), grad) : grad;
+  const Tensor each = reduces_by_mean(call) ? grad / as_column(segments->lengths(), grad) : grad;
   return Stack{segments->repeat(each).clone(at::MemoryFormat::Contiguous)};
 }
 

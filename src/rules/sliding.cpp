@@ -45,7 +45,7 @@ void slide_filter(Builder& builder, const Extent& extent) {
                       .terms = builder.operand("weight")});
 }
 
-void convolution(Builder& builder) {
+void sliding_convolution(Builder& builder) {
   const bool is_transposed = builder.flag("transposed");
   const auto count = static_cast<int>(builder.tensor("weight").dim()) - 2;
   const bool mixes_results = builder.has("output_mask") && builder["output_mask"].toBoolList()[0] &&
@@ -211,7 +211,7 @@ std::pair<int64_t, int64_t> pads_of(const std::vector<int64_t>& list, int32_t in
   return {list[first], list[first + 1]};
 }
 
-void constant_pad(Builder& builder) {
+void sliding_pad(Builder& builder) {
   const std::vector<int64_t> list = builder["pad"].toIntVector();
   slide(builder, std::ssize(list) / 2, [&](const Extent& extent) -> std::optional<Reach> {
     const auto [before, after] = pads_of(list, extent.index);
@@ -234,7 +234,7 @@ void edge_pad(Builder& builder) {
   });
 }
 
-void slice_backward(Builder& builder) {
+void sliding_slice_backward(Builder& builder) {
   const ir::Geometry& result = builder.result_geometry(0);
   const ir::Geometry& grad = builder.operand_geometry(0);
   if (builder.integer("step") != 1 || grad.numel() == 0 || grad.rank() != result.rank()) {
@@ -426,12 +426,12 @@ void add_sliding(Table& table) {
       table.slide({name, (std::string(name) + "_backward").c_str()}, describe);
     }
   };
-  with_backward({"convolution"}, convolution);
+  with_backward({"convolution"}, sliding_convolution);
   table.extend({"convolution", "convolution_backward"}, allow_for_thin_pieces);
   add_pools<2>(table);
   add_pools<3>(table);
-  table.slide({"constant_pad_nd"}, constant_pad);
-  table.slide({"slice_backward"}, slice_backward);
+  table.slide({"constant_pad_nd"}, sliding_pad);
+  table.slide({"slice_backward"}, sliding_slice_backward);
   with_backward({"reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d",
                  "replication_pad2d", "replication_pad3d"},
                 edge_pad);

@@ -75,7 +75,7 @@ std::vector<int64_t> fft_order(std::vector<int64_t> order, const std::vector<int
   return order;
 }
 
-void fft(const Call& call, at::Device device, Stack& returns) {
+void fft_strides(const Call& call, at::Device device, Stack& returns) {
   const Tensor self = call.tensor("self");
   if (!at::hasMKL()) {
     contiguous(call, device, returns);
@@ -94,7 +94,7 @@ void fft(const Call& call, at::Device device, Stack& returns) {
   set_order(returns[0], fft_order(std::move(order), dims, /*halves=*/!self.is_complex()));
 }
 
-void convolution(const Call& call, at::Device device, Stack& returns) {
+void convolution_strides(const Call& call, at::Device device, Stack& returns) {
   const Tensor input = call.tensor("input");
   const Tensor weight = call.tensor("weight");
   at::MemoryFormat format = input.suggest_memory_format();
@@ -144,8 +144,8 @@ void add_strides(Table& table) {
   fix({"max_pool3d_with_indices_backward"}, on_cpu(max_pool3d_backward));
   fix({"linalg_eig"}, on_cpu(column_major(1)));
   fix({"_linalg_svd"}, on_cpu(column_major(2)));
-  fix({"_fft_c2c", "_fft_r2c", "_fft_c2r"}, on_cpu(fft));
-  fix({"convolution", "convolution_backward"}, convolution);
+  fix({"_fft_c2c", "_fft_r2c", "_fft_c2r"}, on_cpu(fft_strides));
+  fix({"convolution", "convolution_backward"}, convolution_strides);
   table["index.Tensor"].meta = table["_unsafe_index.Tensor"].meta = index_shapes;
 }
 
