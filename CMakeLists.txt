@@ -3,7 +3,12 @@ project(wholebatch LANGUAGES CXX)
 
 option(WHOLEBATCH_TESTS "Build the C++ tests" OFF)
 option(WHOLEBATCH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+# PyTorch's headers take far longer to compile than our files do.
+option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
+set(WHOLEBATCH_TORCH_PACKAGE "" CACHE PATH "The torch package to build for, if not Python's own")
+set(WHOLEBATCH_ENGINES "" CACHE PATH "Engines to install in place of the one that this would build")
 
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -14,6 +19,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# In a unity build, GCC takes every source file for a header.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 if(WHOLEBATCH_SANITIZE)
   # PyTorch hides the type information that the vptr check would look for.
   set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
@@ -23,9 +30,7 @@ endif()
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  # Without these settings ccache passes over every file that uses a precompiled header.
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env
-      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
 include(cmake/Torch.cmake)
@@ -47,11 +52,6 @@ wholebatch_layer(block TORCH USES dist)
 wholebatch_layer(scope TORCH USES block)
 wholebatch_layer(watch TORCH USES aten common)
 
-target_precompile_headers(wholebatch_aten PRIVATE [["aten/pch.h"]])
-foreach(name rules record run dist block scope watch)
-  target_precompile_headers(wholebatch_${name} REUSE_FROM wholebatch_aten)
-endforeach()
-target_precompile_headers(wholebatch_kernels PRIVATE [["aten/pch.h"]])
 target_link_libraries(wholebatch_kernels PUBLIC torch::threads ${CMAKE_DL_LIBS})
 # The source of the GPU's kernel goes into the library as text, for NVRTC.
 file(READ src/kernels/draw_element.h text)
@@ -65,20 +65,7 @@ target_compile_options(wholebatch_kernels PRIVATE -O3 -fopenmp-simd -fno-math-er
 include(cmake/Library.cmake)
 
 if(Python_FOUND)
-  file(GLOB binding_sources CONFIGURE_DEPENDS python/csrc/*.cpp)
-  Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
-  target_link_libraries(_C PRIVATE torch::python)
-  wholebatch_link(_C block watch)
-
-  # The planner for JAX. It takes pybind11 from PyTorch's headers, and links no PyTorch library.
-  file(GLOB planner_sources CONFIGURE_DEPENDS python/csrc/planner/*.cpp)
-  Python_add_library(_planner MODULE WITH_SOABI ${planner_sources})
-  target_include_directories(_planner SYSTEM PRIVATE ${torch_root}/include)
-  wholebatch_link(_planner common)
-
-  file(WRITE ${PROJECT_BINARY_DIR}/_built_for.py "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
-  install(TARGETS _C _planner DESTINATION wholebatch)
-  install(FILES ${PROJECT_BINARY_DIR}/_built_for.py DESTINATION wholebatch)
+  include(cmake/Package.cmake)
 endif()
 
 if(WHOLEBATCH_TESTS)

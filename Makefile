@@ -1,18 +1,22 @@
 # Every target sets up what it needs, in .venv. Nothing is installed anywhere else.
 
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 BUILD := build/dev
+# OFF compiles file by file: four times the work at first, and less after a change to one file.
+UNITY ?= ON
 OWN_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-# A compiler that includes PyTorch's headers takes over a gigabyte.
-export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
+# A compiler that includes PyTorch's headers takes up to 3 GiB.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 4 ? n : 4)))
 
 SANITIZED_TESTS ?= tests/record/test_random_programs.py tests/kernels/test_kernels.py
 CXX_FILES := $(shell find include src python/csrc tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-cpp test-cuda gpu test-long test-install check-rules bench sanitize lint format clean
+.PHONY: build demo test test-cpp test-cuda gpu test-long test-install test-versions wheel
+.PHONY: check-rules bench sanitize docs lint format clean
 .DEFAULT_GOAL := test
 
 build: .venv/built
@@ -45,9 +49,17 @@ test-long: build .venv/test-tools
 	$(BIN)/python -m pytest -m slow
 	$(BIN)/python -m pytest tests/record/test_random_programs.py --programs 2000
 
-# Installs a wheel, and then the last commit from Git, into new environments, and runs the demo.
-test-install: build .venv/test-tools
-	WHOLEBATCH_TEST_INSTALL=1 $(BIN)/python -m pytest -m slow tests/examples/test_demo.py -k install
+# Installs the wheel, and the last commit from Git, into new environments, and runs the demo.
+test-install: build wheel .venv/test-tools
+	WHOLEBATCH_TEST_INSTALL=1 $(BIN)/python -m pytest -m slow tests/install
+
+# The oldest and the newest release of each library. make test-versions CASES="oldest torch-2.13"
+test-versions: wheel
+	$(BIN)/python tools/check_versions.py --newest-python $(NEWEST_PYTHON) $(CASES)
+
+# One wheel in dist, with an engine for each supported PyTorch.
+wheel: .venv/wheel-tools
+	$(BIN)/python tools/build_wheel.py --jobs $(CMAKE_BUILD_PARALLEL_LEVEL)
 
 check-rules: build .venv/test-tools
 	$(BIN)/python tools/check_rules.py
@@ -71,7 +83,11 @@ sanitize: .venv/test-tools
 		PYTHONPATH=build/sanitize/site:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
 		$(BIN)/python -S -m pytest --capture=sys $(SANITIZED_TESTS)
 
-lint: build .venv/lint-tools
+# The site, in build/docs. A link that leads nowhere is an error.
+docs: build .venv/lint-tools .venv/test-tools
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
+
+lint: docs
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff check
 	ruff format --check
@@ -101,6 +117,10 @@ $(BIN)/python:
 	$(BIN)/python tools/fetch_learn2learn.py
 	@touch $@
 
+.venv/wheel-tools: requirements/wheel.txt | $(BIN)/python
+	$(PIP) install -q -r $<
+	@touch $@
+
 .venv/lint-tools: requirements/lint.txt .venv/build-tools
 	@echo "==> Downloading the linters from PyPI"
 	$(PIP) install -q -r $<
@@ -109,5 +129,6 @@ $(BIN)/python:
 .venv/built: .venv/build-tools $(CXX_FILES) CMakeLists.txt $(wildcard cmake/*) pyproject.toml
 	@echo "==> Compiling wholebatch (a few minutes the first time)"
 	$(PIP) install -q --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD) \
-		--config-settings=cmake.define.WHOLEBATCH_TESTS=ON
+		--config-settings=cmake.define.WHOLEBATCH_TESTS=ON \
+		--config-settings=cmake.define.CMAKE_UNITY_BUILD=$(UNITY)
 	@touch $@

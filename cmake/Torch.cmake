@@ -1,12 +1,12 @@
 # Finds PyTorch: the LibTorch that Torch_ROOT or CMAKE_PREFIX_PATH names, which needs no Python, or
-# else the one of the Python that is being built for.
+# else the package in WHOLEBATCH_TORCH_PACKAGE, or else that of the Python that is being built for.
 #
 # Defines torch_root, torch_release and the targets torch::core and torch::threads. With Python, it
 # also defines TORCH_VERSION and the target torch::python.
 
 include(cmake/LibTorch.cmake)
 
-if(NOT SKBUILD)
+if(NOT SKBUILD AND NOT WHOLEBATCH_TORCH_PACKAGE)
   wholebatch_find_torch(torch_root ${Torch_ROOT} ${CMAKE_PREFIX_PATH})
   if(Torch_ROOT AND NOT torch_root)
     message(FATAL_ERROR "${Torch_ROOT} holds no LibTorch 2.11 or later. Name the folder that has its include and lib.")
@@ -15,15 +15,22 @@ endif()
 
 if(NOT torch_root)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import torch; print(torch.__path__[0], torch.__version__, sep=';')"
-    OUTPUT_VARIABLE torch_facts
-    OUTPUT_STRIP_TRAILING_WHITESPACE
-    RESULT_VARIABLE torch_missing)
-  if(torch_missing)
-    message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch. Install it first: pip install torch")
+  set(torch_root ${WHOLEBATCH_TORCH_PACKAGE})
+  if(NOT torch_root)
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} -c "import torch; print(torch.__path__[0])"
+      OUTPUT_VARIABLE torch_root
+      OUTPUT_STRIP_TRAILING_WHITESPACE
+      RESULT_VARIABLE torch_missing)
+    if(torch_missing)
+      message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch. Install it first: pip install torch")
+    endif()
   endif()
-  list(POP_FRONT torch_facts torch_root TORCH_VERSION)
+  file(STRINGS ${torch_root}/version.py TORCH_VERSION REGEX "^__version__ = ")
+  string(REGEX REPLACE "^__version__ = |['\"]" "" TORCH_VERSION "${TORCH_VERSION}")
+  if(TORCH_VERSION VERSION_LESS 2.11)
+    message(FATAL_ERROR "wholebatch needs PyTorch 2.11 or later, and ${torch_root} is ${TORCH_VERSION}.")
+  endif()
 endif()
 
 wholebatch_torch_release(${torch_root} torch_release)

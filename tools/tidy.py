@@ -14,8 +14,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDE_FOLDERS = [ROOT / "src", ROOT / "include"]
-#: Clang cannot read GCC's precompiled header, and need not know about OpenMP.
-GCC_ONLY = re.compile(r" -(?:Winvalid-pch|include \S*cmake_pch\S*|fopenmp(?:-simd)?)(?= )")
+#: Clang need not know about OpenMP.
+GCC_ONLY = re.compile(r" -fopenmp(?:-simd)?(?= )")
+
+
+def file_by_file(entry: dict[str, str], build: Path) -> list[dict[str, str]]:
+    """A command for each of our files that `entry` compiles, so that each must stand alone."""
+    unit = entry["file"]
+    files = [unit]
+    if Path(unit).is_relative_to(build):
+        files = re.findall(r'^#include "(.+)"', Path(unit).read_text(), re.MULTILINE)
+    command = GCC_ONLY.sub("", entry["command"])
+    return [entry | {"file": file, "command": command.replace(unit, file)} for file in files]
 
 
 def with_headers(source: Path) -> list[Path]:
@@ -46,9 +56,7 @@ def check(source: Path, folder: Path, settings: bytes) -> bool:
 def main() -> None:
     build, *chosen = (Path(argument).resolve() for argument in sys.argv[1:])
     entries = json.loads((build / "compile_commands.json").read_text())
-    entries = [entry for entry in entries if not Path(entry["file"]).is_relative_to(build)]
-    for entry in entries:
-        entry["command"] = GCC_ONLY.sub("", entry["command"])
+    entries = [each for entry in entries for each in file_by_file(entry, build)]
     folder = build / "tidy"
     folder.mkdir(exist_ok=True)
     (folder / "compile_commands.json").write_text(json.dumps(entries))

@@ -12,7 +12,6 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from . import _torch_version
 from ._errors import BudgetError
 from ._report import Report
 
@@ -89,6 +88,5 @@ if not TYPE_CHECKING:
         return sorted({*globals(), *_HOMES, *_SUBMODULES})
 
 
-_torch_version.check()
 if "torch" in sys.modules:
     importlib.import_module(f"{__name__}._budget")

@@ -1,4 +1,9 @@
-"""Loads PyTorch and then the extension. Everything that needs `_C` takes it from here."""
+"""Loads PyTorch and then the engine for it. Everything that needs `_C` takes it from here."""
+
+import importlib.util
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -7,17 +12,38 @@ import torch
 import torch._dynamo
 import torch.fx.experimental.symbolic_shapes
 
-from . import _torch_version
+from . import _engines, _host_versions
 
-_torch_version.check()
-try:
+_WAY_OUT = (
+    "Compile one, which takes a C++20 compiler and a few minutes, once:\n"
+    "    python -m wholebatch.build"
+)
+
+
+def _load(version: str) -> ModuleType:
+    _host_versions.require("torch")
+    file = _engines.find(version)
+    if file is None:
+        known = ", ".join(_engines.bundled()) or "none"
+        raise ImportError(
+            f"wholebatch has no engine for PyTorch {version}. It came with: {known}. {_WAY_OUT}"
+        )
+    spec = importlib.util.spec_from_file_location(f"{__package__}._C", file)
+    assert spec is not None and spec.loader is not None
+    try:
+        engine = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(engine)
+    except ImportError as error:
+        raise ImportError(
+            f"wholebatch's engine does not load with this build of PyTorch {version}: {error}\n"
+            f"{_WAY_OUT}"
+        ) from error
+    return engine
+
+
+if TYPE_CHECKING:
     from . import _C
-except ImportError as error:
-    if error.path is None or error.name == __package__:  # It is missing, and did not fail to load.
-        raise
-    raise ImportError(
-        f"wholebatch was built for another build of PyTorch {torch.__version__}. "
-        f"{_torch_version.REBUILD}"
-    ) from error
+else:
+    _C = sys.modules[f"{__package__}._C"] = _load(str(torch.__version__))
 
 __all__ = ["_C"]

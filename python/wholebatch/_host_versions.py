@@ -1,4 +1,4 @@
-"""Refuses a release of a host library that is too old for its adapter.
+"""Refuses a release of PyTorch, or of a host library, that is too old.
 
 An adapter overrides methods of its host. A release that lacks one never calls the override, and
 would run its steps without a budget. This module loads no library.
@@ -8,12 +8,14 @@ import importlib.metadata
 import re
 import sys
 
-#: By the name of the module. The extras in pyproject.toml have the same.
+#: By the name of the module. The extras in pyproject.toml have the same. PyTorch has no bound
+#: there, so that pip never replaces the user's.
 FLOORS = {
     "jax": "0.10",
     "keras": "3.7",
     "lightning": "2.2",
     "pytorch_lightning": "2.2",
+    "torch": "2.11",
     "transformers": "5",
 }
 #: Earlier releases call `jax.spmd_mode`, which no supported JAX has.
@@ -30,7 +32,7 @@ def _found(name: str) -> str | None:
         return None
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release(version: str) -> tuple[int, ...]:
     """The leading numbers, so that a development build counts as the release that it leads to."""
     numbers = re.match(r"\d+(\.\d+)*", version)
     return tuple(map(int, numbers[0].split("."))) if numbers else ()
@@ -44,7 +46,7 @@ def require(*names: str, floor: str | None = None) -> None:
     """
     floor = floor or FLOORS[names[0]]
     found = {name: version for name in names if (version := _found(name))}
-    if not found or any(_release(version) >= _release(floor) for version in found.values()):
+    if not found or any(release(version) >= release(floor) for version in found.values()):
         return
     name, version = next(iter(found.items()))
     raise ImportError(

@@ -29,6 +29,13 @@ class _Override:
 
 def override(owner: object, name: str, handler: Method) -> None:
     """Sends calls of a method to `handler(method, ...)`, in place of any earlier handler."""
+    # A host that has no such method would never call the handler, and so would have no budget.
+    if not callable(getattr(owner, name, None)):
+        raise RuntimeError(
+            f"wholebatch: the adapter needs the method `{name}`, which this release's "
+            f"{type(owner).__name__} lacks. Install a release that wholebatch was tested with, or "
+            "a newer wholebatch. docs/installing.md lists them."
+        )
     vars(owner)[name] = _Override(owner, name, handler)
 
 

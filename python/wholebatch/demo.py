@@ -4,6 +4,7 @@
 
 Each line of the file is a sample, padded to the longest. So micro-batches differ in their number of
 tokens, and the usual accumulation loop, which averages their mean losses, trains another model.
+Then it trains on a single row that is too long for the budget, which no such loop can split.
 """
 
 import argparse
@@ -27,22 +28,41 @@ PADDING = 0
 LENGTH = 80
 PIECES = 8
 MIB = 1 << 20
+#: The long row has a token for so many bytes of the budget. The plain step needs far more.
+BYTES_FOR_A_TOKEN = 8 << 10
+LONGEST_ROW = 16_384
+LONG_ROW_STEPS = 2
+
+
+class Layer(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.project(x).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.merge(attended.transpose(1, 2).flatten(2))
+        x = x + self.mlp(x)
+        return x
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, width: int = 96) -> None:
+    def __init__(self, width: int = 96, length: int = LENGTH) -> None:
         super().__init__()
         self.embed = nn.Embedding(257, width)
-        self.position = nn.Parameter(torch.zeros(LENGTH, width))
-        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True)
-        self.layers = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.position = nn.Parameter(torch.zeros(length, width))
+        self.layers = nn.Sequential(Layer(width), Layer(width), nn.LayerNorm(width))
         self.head = nn.Linear(width, 257)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The mean loss over all tokens that are not padding."""
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
-        mask = nn.Transformer.generate_square_subsequent_mask(LENGTH)
-        logits = self.head(self.layers(self.embed(inputs) + self.position, mask))
+        logits = self.head(self.layers(self.embed(inputs) + self.position[: inputs.size(1)]))
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING)
 
 
@@ -88,6 +108,13 @@ def batch_of(lines: list[bytes], rows: int) -> Tensor:
     return torch.tensor(tokens)
 
 
+def long_row(lines: list[bytes], length: int) -> Tensor:
+    """Consecutive lines, from a random one on."""
+    first = int(torch.randint(len(lines), ()))
+    text = b"\n".join(lines[(first + index) % len(lines)] for index in range(length + 1))
+    return torch.tensor([[byte + 1 for byte in text[: length + 1]]])
+
+
 def resident_peak() -> int:
     status = Path("/proc/self/status")
     if status.exists():  # On Linux, getrusage would start from the parent's peak.
@@ -102,29 +129,70 @@ class Outcome:
     moved: list[float]
 
 
-def train(way: str, lines: list[bytes], args: argparse.Namespace) -> Outcome:
+@dataclass
+class Job:
+    """A batch is `rows` lines, or with one row, `length` tokens of text."""
+
+    lines: list[bytes]
+    memory: str
+    steps: int
+    rows: int
+    length: int = LENGTH
+
+    def batch(self) -> Tensor:
+        if self.rows == 1:
+            return long_row(self.lines, self.length)
+        return batch_of(self.lines, self.rows)
+
+
+def train(way: str, job: Job) -> Outcome:
     torch.manual_seed(0)
-    model = LanguageModel()
+    model = LanguageModel(length=job.length)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     start = nn.utils.parameters_to_vector(model.parameters()).detach()
-    WAYS[way](model, batch_of(lines, PIECES), args.memory)  # Loads the kernels.
+    WAYS[way](model, batch_of(job.lines, PIECES), job.memory)  # Loads the kernels.
 
     before, began = resident_peak(), time.perf_counter()
-    for step in range(1, args.steps + 1):
+    for step in range(1, job.steps + 1):
         optimizer.zero_grad()
-        loss = WAYS[way](model, batch_of(lines, args.batch), args.memory)
+        loss = WAYS[way](model, job.batch(), job.memory)
         optimizer.step()
-        print(f"\r{way:<18} step {step:>3}/{args.steps}  loss {loss:.4f}", end="", flush=True)
+        print(f"\r{way:<18} step {step:>3}/{job.steps}  loss {loss:.4f}", end="", flush=True)
     seconds, peak = time.perf_counter() - began, resident_peak() - before
     print()
     moved = nn.utils.parameters_to_vector(model.parameters()) - start
     return Outcome(peak, seconds, moved.tolist())
 
 
-def train_alone(way: str, lines: list[bytes], args: argparse.Namespace) -> Outcome:
+def train_alone(way: str, job: Job) -> Outcome:
     """In a process of its own, so that the operating system can tell its peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(train, way, lines, args).result()
+        return pool.submit(train, way, job).result()
+
+
+def compare(job: Job, ways: list[str], suffix: str = "") -> list[str]:
+    """A line of the table for each way."""
+    outcomes = {way: train_alone(way, job) for way in ways}
+    reference, lines = torch.tensor(outcomes["plain"].moved), []
+    for way, outcome in outcomes.items():
+        distance = (torch.tensor(outcome.moved) - reference).norm() / reference.norm()
+        peak = outcome.peak_bytes / MIB
+        lines.append(
+            f"{way + suffix:<20}{peak:>9.0f} MiB{outcome.seconds:>8.1f} s{distance:>22.1e}"
+        )
+    return lines
+
+
+def compare_on_long_row(lines: list[bytes], memory: str) -> list[str]:
+    budget = wb.plan(torch.sum, torch.ones(2), memory=memory).budget_bytes
+    length = min(max(LENGTH, budget // BYTES_FOR_A_TOKEN), LONGEST_ROW)
+    print(f"\nOne row of {length:,} tokens, which an accumulation loop cannot split\n", flush=True)
+    try:
+        return compare(
+            Job(lines, memory, LONG_ROW_STEPS, 1, length), ["plain", "wholebatch"], ", one row"
+        )
+    except wb.BudgetError as error:
+        return [f"That row needs a budget of {error.needed_bytes / MIB:.1f} MiB."]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -151,16 +219,12 @@ def main(argv: list[str] | None = None) -> None:
     )
     try:
         wb.budget(args.memory)
-        outcomes = {way: train_alone(way, lines, args) for way in WAYS}
+        table = compare(Job(lines, args.memory, args.steps, args.batch), list(WAYS))
+        table += ["", *compare_on_long_row(lines, args.memory)]
     except (ValueError, wb.BudgetError) as error:
         sys.exit(f"\n{error}")
 
-    reference = torch.tensor(outcomes["plain"].moved)
-    print(f"\n{'':<18}{'peak memory':>13}{'time':>10}{'distance from plain':>22}")
-    for way, outcome in outcomes.items():
-        distance = (torch.tensor(outcome.moved) - reference).norm() / reference.norm()
-        peak = outcome.peak_bytes / MIB
-        print(f"{way:<18}{peak:>9.0f} MiB{outcome.seconds:>8.1f} s{distance:>22.1e}")
+    print(f"\n{'':<20}{'peak memory':>13}{'time':>10}{'distance from plain':>22}", *table, sep="\n")
     print(
         "\nMemory is the growth of the resident set. Distance is that between the final weights,\n"
         "over how far the plain run's weights moved. About 1e-6 is float32 rounding."

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from wholebatch._host_versions import FLOORS, KERAS_ON_JAX, require
+from wholebatch import _hosts
+from wholebatch._host_versions import FLOORS, KERAS_ON_JAX, release, require
 
 
 @pytest.fixture
@@ -34,7 +35,22 @@ def test_the_extras_have_the_same_floors():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"].values()
     floors = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(r for each in extras for r in each)))
-    assert floors | {"pytorch_lightning": floors["lightning"]} == FLOORS
+    assert floors | {"pytorch_lightning": floors["lightning"], "torch": "2.11"} == FLOORS
+    assert "torch" in project["dependencies"]  # With no bound, pip leaves the user's own.
+
+
+def test_the_oldest_releases_that_are_tested_are_the_floors():
+    pins = (Path(__file__).parents[2] / "requirements" / "oldest.txt").read_text()
+    pinned = dict(re.findall(r"^(\w+)==([\d.]+)", pins, re.MULTILINE))
+    for name in FLOORS.keys() - {"pytorch_lightning"}:
+        assert release(pinned[name]) == (*release(FLOORS[name]), 0, 0)[:3]
+
+
+def test_a_host_that_lacks_a_method_of_the_adapter_is_refused():
+    host = types.SimpleNamespace()
+    with pytest.raises(RuntimeError, match="`_make_function`, which this release's"):
+        _hosts.override(host, "_make_function", print)
+    assert vars(host) == {}
 
 
 @pytest.mark.parametrize("version", ["2.15.0", "3.6.0", "3.6.0.dev2024101603", "3"])

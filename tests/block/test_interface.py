@@ -13,7 +13,6 @@ from torch import nn
 
 import wholebatch as wb
 from support import assert_same, snapshot
-from wholebatch import _built_for, _torch_version
 
 
 class Pair(NamedTuple):
@@ -179,14 +178,3 @@ def test_plan_changes_nothing_and_foretells_the_run(x):
 def test_the_examples_in_the_docstrings_hold(module):
     failed, attempted = doctest.testmod(sys.modules[module])
     assert attempted > 0 and failed == 0
-
-
-def test_another_pytorch_is_told_how_to_rebuild(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.0.1+cpu")
-    with pytest.raises(ImportError, match=r"(?s)but 2\.0\.1\+cpu is installed.*pip install"):
-        _torch_version.check()
-
-
-def test_the_same_pytorch_for_another_accelerator_is_accepted(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", _built_for.TORCH_VERSION.partition("+")[0] + "+other")
-    assert _torch_version.check() is None

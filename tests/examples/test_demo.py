@@ -1,21 +1,18 @@
-"""The demo, and the two ways to install the package that it ships in."""
+"""The demo."""
 
 import codecs
-import os
-import re
-import subprocess
 import sys
 import unicodedata
-from pathlib import Path
 
 import pytest
 import torch
 
+import wholebatch as wb
+from commands import assert_demo_runs
+from support import assert_exact
 from wholebatch import demo
 
-ROOT = Path(__file__).parents[2]
 TEXT = "Ça va, naïve café?\n\n  second line \n"
-SHORT = ["--steps=2", "--batch=64", "--memory=16MiB"]
 
 
 @pytest.mark.parametrize(
@@ -65,36 +62,15 @@ def test_only_wholebatch_has_the_plain_gradient(float64):
     assert (gradients["accumulation loop"] - gradients["plain"]).abs().max() > 1e-4
 
 
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def test_one_long_row_is_exact_in_a_budget_that_it_exceeds(float64):
+    def step(model, tokens):
+        model(wb.split(tokens)).backward()
 
-
-def assert_demo_runs(python, **options):
-    table = run(python, "-m", "wholebatch.demo", *SHORT, **options)
-    distances = dict(re.findall(r"^(\w[\w ]+?) +\d+ MiB .* (\S+)$", table, re.MULTILINE))
-    assert float(distances["wholebatch"]) < 1e-4 < float(distances["accumulation loop"])
+    row = demo.long_row(demo.read_lines(None), 2048)
+    report = assert_exact(step, demo.LanguageModel(8, 2048), row, memory="3MiB")
+    assert row.shape == (1, 2049) and report.unsplit_bytes > 2 * report.budget_bytes
 
 
 @pytest.mark.slow
-def test_the_demo_prints_its_table():
+def test_the_demo_prints_its_tables():
     assert_demo_runs(sys.executable)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("WHOLEBATCH_TEST_INSTALL" not in os.environ, reason="see `make test-install`")
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_in_a_clean_environment_runs_the_demo(tmp_path, source):
-    outside = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
-    run(sys.executable, "-m", "venv", tmp_path / "clean")
-    python = tmp_path / "clean" / "bin" / "python"
-    if source == "wheel":
-        options = ["--no-build-isolation", "--no-deps", "--wheel-dir", tmp_path]
-        options.append("--config-settings=build-dir=build/wheel")
-        run(sys.executable, "-m", "pip", "wheel", *options, ROOT)
-        wanted = [*tmp_path.glob("*.whl"), f"torch=={torch.__version__.partition('+')[0]}"]
-    else:
-        wanted = [f"git+{ROOT.as_uri()}"]
-    run(python, "-m", "pip", "install", "--no-compile", *wanted, **outside)
-    assert_demo_runs(python, **outside)
