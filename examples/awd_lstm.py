@@ -25,6 +25,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from saving import replacing
 from torch import Tensor, nn
 from word_corpus import Corpus, read_corpus
 
@@ -207,7 +208,6 @@ class Run:
         return text
 
     def save(self, path: Path) -> None:
-        """Whenever this is cut short, `path` holds either the old checkpoint or the new one."""
         is_cuda = self.train.is_cuda
         checkpoint = {
             "format": CHECKPOINT_FORMAT,
@@ -220,15 +220,8 @@ class Run:
             "torch_random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state(self.train.device) if is_cuda else None,
         }
-        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        try:
-            with partial.open("wb") as file:
-                torch.save(checkpoint, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as file:
+            torch.save(checkpoint, file)
 
     def load(self, path: Path) -> None:
         saved = read_checkpoint(path, self.train.device)

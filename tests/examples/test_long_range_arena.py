@@ -1,8 +1,6 @@
-"""The Long Range Arena example: its generator, its readers and its two models."""
+"""The Long Range Arena example: its two models, its schedule, its scores and its checkpoints."""
 
-import gzip
 import importlib
-import random
 import re
 import subprocess
 import sys
@@ -17,7 +15,9 @@ import wholebatch as wb
 from support import assert_exact
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-TINY = ["--layers=2", "--width=8", "--heads=2", "--mlp=12", "--batch=7", "--length=36"]
+TINY = ["--layers=2", "--width=8", "--heads=2", "--mlp=12", "--batch=7", "--length=64"]
+TASKS = ["listops", "text", "retrieval", "image", "pathfinder"]
+SCORED = ["--validate-every=2", "--scored-rows=10", "--lr=0.02", "--micro-batch=3"]
 
 
 @pytest.fixture
@@ -26,75 +26,8 @@ def lra(monkeypatch):
     return importlib.import_module("lra")
 
 
-@pytest.fixture
-def tasks(lra):
-    return importlib.import_module("lra_tasks")
-
-
-def evaluate(words):
-    """An expression's value and depth, and the numbers of arguments in it."""
-    stack, depth, counts = [[]], 0, set()
-    for word in words:
-        if word == "]":
-            name, *values = stack.pop()
-            counts.add(len(values))
-            results = {"[MIN": min(values), "[MAX": max(values), "[SM": sum(values) % 10}
-            stack[-1].append(int(np.median(values)) if name == "[MED" else results[name])
-        elif word.isdigit():
-            stack[-1].append(int(word))
-            depth = max(depth, len(stack))
-        else:
-            stack.append([word])
-    [[value]] = stack
-    return value, depth, counts
-
-
-def test_listops_has_the_published_shape_and_true_labels(tasks):
-    tokens, labels = next(tasks.listops(2000).batches(20, seed=0))
-    rows = [[tasks.WORDS[token - 1] for token in row if token != tasks.PADDING] for row in tokens]
-    values, depths, counts = zip(*map(evaluate, rows), strict=True)
-    assert list(values) == labels.tolist()
-    assert all(500 <= len(words) <= 2000 for words in rows)
-    assert max(depths) == 10
-    assert set().union(*counts) == set(range(2, 11))
-    assert set().union(*rows) == {*"0123456789]", "[MIN", "[MAX", "[MED", "[SM"}
-
-
-def test_the_tasks_load_no_framework():
-    code = "import sys, lra_tasks; sys.exit(bool({'torch', 'jax'} & set(sys.modules)))"
-    subprocess.run([sys.executable, "-c", code], cwd=EXAMPLES, check=True)
-
-
-def test_text_is_the_bytes_of_each_class_folder(tasks, tmp_path):
-    for name, content in {"neg/a.txt": "é", "pos/b.txt": "longer", "pos/.DS_Store": "?"}.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(content, "utf-8")
-    tokens, labels = next(tasks.text(3, tmp_path).batches(20, seed=0))
-    seen = {(label, *row) for label, row in zip(labels.tolist(), tokens.tolist(), strict=True)}
-    assert seen == {(0, 0xC3 + 1, 0xA9 + 1, tasks.PADDING), (1, *(byte + 1 for byte in b"lon"))}
-
-
-def test_images_come_from_idx_files_or_class_folders(tasks, tmp_path):
-    pixels = bytes([0, 7, 200, 255])
-    for name in ("a", "b"):
-        (tmp_path / name).mkdir()
-        picture = pytest.importorskip("PIL.Image").frombytes("L", (2, 2), pixels)
-        picture.save(tmp_path / name / "picture.png")
-    assert tasks.image(4, tmp_path).sample(random.Random(0))[0] == pixels
-
-    images = gzip.compress(b"\0\0\x08\x03" + np.array([1, 2, 2], ">u4").tobytes() + pixels)
-    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(images)
-    (tmp_path / "train-labels-idx1-ubyte").write_bytes(b"\0\0\x08\x01\0\0\0\x01\x05")
-    tokens, labels = next(tasks.image(1024, tmp_path).batches(1, seed=0))
-    assert (tokens.tolist(), labels.tolist()) == ([[1, 8, 201, 256]], [5])
-
-    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(images[:-9])
-    with pytest.raises(ValueError, match="not a whole IDX file"):
-        tasks.image(1024, tmp_path)
-
-
 @pytest.mark.parametrize("model", ["transformer", "performer"])
-@pytest.mark.parametrize("task", ["listops", "text", "image"])
+@pytest.mark.parametrize("task", TASKS)
 def test_a_step_with_dropout_is_exact(lra, float64, task, model):
     args, source = lra.parse("", [*TINY, f"--task={task}", f"--model={model}", "--features=6"])
 
@@ -109,6 +42,7 @@ def test_a_step_with_dropout_is_exact(lra, float64, task, model):
 
 
 def test_the_performer_estimates_softmax_attention(lra):
+    lra = importlib.import_module("lra_models")
     query, key, value = torch.randn(3, 2, 2, 9, 4) / 2
     is_token = torch.arange(9) < torch.tensor([[9], [5]])
     expected = lra.SoftmaxAttention(0.0)(query, key, value, is_token)
@@ -126,6 +60,80 @@ def test_the_least_budget_that_plan_prints_is_enough_and_needed(lra, capsys):
         lra.main([*sizes, f"--memory={least - 2}MiB"])
 
 
+@pytest.mark.parametrize(
+    ("flags", "rates"),
+    [
+        (["--task=listops"], {1: 0.05 / 1000**1.5, 1000: 0.05 / 1000**0.5, 4000: 0.05 / 4000**0.5}),
+        (["--task=text"], {4000: 0.025 / 8000**0.5, 20_000: 0.05 / 20_000**0.5}),
+        (["--task=pathfinder"], {156: 5e-4, 312: 1e-3, 312 + 31_200: 5e-4, 99_999: 0}),
+        (["--lr=0.1"], {1: 0.1, 5000: 0.1}),
+        (["--lr=0.1", "--schedule=rsqrt", "--warmup=4"], {2: 0.05, 16: 0.05}),
+    ],
+)
+def test_the_rates_are_the_published_ones(lra, flags, rates):
+    args, _ = lra.parse("", flags)
+    rate = importlib.import_module("lra_tasks.training").learning_rate
+    assert {step: rate(args, step) for step in rates} == pytest.approx(rates)
+
+
+def scores(output):
+    return re.findall(r"^(?:validation|test) .*|^step \d+: loss [\d.]+", output, re.MULTILINE)
+
+
+def test_the_test_score_is_that_of_the_best_validation(lra, capsys, monkeypatch):
+    args, task = lra.parse("", [*TINY, *SCORED, "--task=text", "--steps=6", "--scored-rows=7"])
+    learner, seen = lra.Learner(task, args), []
+
+    def guess(batch):
+        seen.append(learner.weights())
+        return batch[1] if len(seen) == 2 else 1 - batch[1]
+
+    monkeypatch.setattr(learner, "guess", guess)
+    lra.train(args, task, learner)
+    assert "test with the weights of step 4: 0.0000 on 7 rows" in capsys.readouterr().out
+    assert [all(map(np.array_equal, each, seen[3])) for each in seen] == [False, True, False, True]
+
+
+@pytest.mark.parametrize("model", ["transformer", "performer"])
+def test_a_run_with_dropout_continues_bit_for_bit(lra, tmp_path, capsys, model):
+    def run(name, steps):
+        flags = [f"--model={model}", "--features=6", f"--checkpoint={tmp_path / name}"]
+        lra.main([*TINY, *SCORED, *flags, f"--steps={steps}"])
+        return scores(capsys.readouterr().out)
+
+    whole, first, rest = run("whole", 6), run("parts", 3), run("parts", 6)
+    assert first[:-1] + rest == whole and len(whole) == 10
+    with np.load(tmp_path / "whole") as a, np.load(tmp_path / "parts") as b:
+        assert a.files == b.files and all(np.array_equal(a[name], b[name]) for name in a.files)
+    assert run("parts", 6) == whole[-1:]
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        (lambda data: data, ["--mlp=13"], "made with --mlp 12"),
+        (lambda data: data[: len(data) // 2], [], "damaged"),
+        (lambda data: data.replace(b"NUMPY", b"NUMPX"), [], "damaged"),
+        (lambda data: b"", [], "no checkpoint"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused_and_left(lra, tmp_path, change, flags, message):
+    command = [*TINY, "--plain", f"--checkpoint={(path := tmp_path / 'run.npz')}"]
+    lra.main([*command, "--steps=1"])
+    path.write_bytes(data := change(path.read_bytes()))
+    with pytest.raises(SystemExit, match=message):
+        lra.main([*command, "--steps=2", *flags])
+    assert path.read_bytes() == data
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["listops", "pathfinder"])
+def test_the_small_preset_learns(lra, capsys, task):
+    lra.main([f"--task={task}", "--preset=small", "--memory=8MiB"])
+    last = re.search(r"test .*: ([\d.]+) .* class ([\d.]+)", capsys.readouterr().out)
+    assert float(last[1]) > float(last[2]) + 0.15
+
+
 PUBLISHED_STEP = """
 import sys
 
@@ -141,7 +149,10 @@ print(f"resident {(resident_peak() - before) / 2**20:.1f} MiB")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "weights_and_state"), [("listops", 114), ("text", 52)])
+@pytest.mark.parametrize(
+    ("task", "weights_and_state"),
+    [("listops", 114), ("text", 52), ("retrieval", 16), ("image", 4), ("pathfinder", 1)],
+)
 def test_a_step_of_the_published_size_fits_256_mib(task, weights_and_state):
     command = [sys.executable, "-c", PUBLISHED_STEP, f"--task={task}"]
     output = subprocess.check_output(command, cwd=EXAMPLES, text=True).partition("published")[2]
@@ -161,7 +172,12 @@ def test_a_step_of_the_published_size_fits_256_mib(task, weights_and_state):
         (["--heads=3"], "multiple of --heads"),
         (["--length=3"], "4 or more"),
         (["--task=image", "--length=37"], "such as 36"),
+        (["--task=pathfinder", "--length=49"], "64 or more"),
         (["--task=text", f"--data={EXAMPLES / 'cpp'}"], "a folder of files for each class"),
+        (["--task=listops", f"--data={EXAMPLES / 'cpp'}"], "no basic_train.tsv"),
+        (["--task=pathfinder", f"--data={EXAMPLES / 'cpp'}"], "pathfinder8/curv_contour_length_14"),
+        (["--checkpoint=nowhere/run.npz"], "nowhere is not a folder"),
+        (["--lr=nan"], "must be finite"),
     ],
 )
 def test_bad_flags_are_explained(lra, capsys, flags, message):

@@ -1,6 +1,5 @@
 """Axes that nobody has marked, nested sweeps and values that are made again."""
 
-import argparse
 import contextlib
 import importlib
 from pathlib import Path
@@ -112,8 +111,8 @@ def compiled(fn, *args):
 
 def test_the_listops_gradient_of_one_row_fits_in_a_quarter(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    task = importlib.import_module("lra_tasks").listops(255)
-    sizes = argparse.Namespace(model="transformer", layers=1, width=8, heads=4, mlp=8, dropout=0.1)
+    flags = ["--length=255", "--layers=1", "--width=8", "--heads=4", "--mlp=8"]
+    sizes, task = importlib.import_module("lra_tasks").parse("", flags)
     model = importlib.import_module("lra_flax").Classifier(task, sizes)
     tokens, labels = next(task.batches(1, 0))
 

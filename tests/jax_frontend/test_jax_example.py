@@ -31,6 +31,18 @@ def test_it_trains_as_the_plain_step_does(model):
     assert re.search(r"1 +7 +3 ", budgeted) and "want of a rule" not in budgeted
 
 
+@pytest.mark.parametrize("task", ["retrieval", "pathfinder"])
+def test_a_run_continues_from_its_checkpoint(tmp_path, task):
+    flags = f"--task={task}", "--length=64", "--validate-every=2", "--scored-rows=9", "--lr=0.01"
+    whole = run(*flags, "--steps=4", "--plain")
+    run(*flags, f"--checkpoint={tmp_path / 'run'}", "--plain")
+    rest = run(*flags, "--steps=4", f"--checkpoint={tmp_path / 'run'}", "--micro-batch=3")
+    last = r"step 4: loss \d\.\d\d|^test .*"
+    assert len(found := re.findall(last, rest, re.M)) == 2 and found == re.findall(
+        last, whole, re.M
+    )
+
+
 def test_it_plans():
     output = run("--plan", "--memory=1MiB")
     assert "The least budget for a step: 1 MiB" in output and "an estimate" in output
