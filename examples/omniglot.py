@@ -1,9 +1,10 @@
 """Few-shot classification of Omniglot characters with second-order MAML.
 
-    python examples/omniglot.py omniglot.tar.xz --memory 64MiB
+    python examples/omniglot.py omniglot.tar.xz --memory 16MiB
 
-The model is a Conv4 with BatchNorm. Its statistics are those of the whole support or query set,
-however small the micro-batches are.
+The data follow the MAML paper: 1,200 characters for training and the other 423 for the score, each
+in four rotations. The model is a Conv4 with BatchNorm. Its statistics are those of the whole
+support or query set, however small the micro-batches are.
 """
 
 import argparse
@@ -25,8 +26,9 @@ import wholebatch as wb
 from wholebatch.meta import MAML
 
 WAYS = 5  # in evaluation; training on more classes at once learns faster
-QUERIES = 3  # for each class, beside its one support drawing
+QUERIES = 3  # for each class in training, beside its one support drawing
 SIDE = 28
+TEST_SHARE = 423 / 1623
 
 
 class Task(NamedTuple):
@@ -47,8 +49,8 @@ def png_files(path: Path) -> Iterator[tuple[PurePath, bytes]]:
                 yield PurePath(member.name), content.read()
 
 
-def load(path: Path) -> tuple[Tensor, Tensor]:
-    """Returns the training and the evaluation images, as [character, drawing, 1, SIDE, SIDE]."""
+def load(path: Path, split: str = "characters") -> tuple[Tensor, Tensor]:
+    """Returns the training and the test images, as [character, drawing, 1, SIDE, SIDE]."""
     drawings = defaultdict(list)
     for file, content in sorted(png_files(path)):
         image = Image.open(io.BytesIO(content)).convert("L")
@@ -61,15 +63,28 @@ def load(path: Path) -> tuple[Tensor, Tensor]:
             raise SystemExit(f"{path}: expected {WAYS} or more characters under {part}/")
         return 1 - torch.stack(found).unsqueeze(2) / 255
 
-    return characters("images_background"), characters("images_evaluation")
+    parts = characters("images_background"), characters("images_evaluation")
+    if split == "alphabets":
+        return parts
+    images = torch.cat(parts)
+    images = images[torch.randperm(len(images), generator=torch.Generator().manual_seed(0))]
+    tested = max(WAYS, round(TEST_SHARE * len(images)))
+    return images[:-tested], images[-tested:]
 
 
-def sample_task(images: Tensor, ways: int, generator: torch.Generator) -> Task:
+def with_rotations(images: Tensor) -> Tensor:
+    """Each quarter turn of a character counts as a new one."""
+    return torch.cat([images.rot90(turns, (-2, -1)) for turns in range(4)])
+
+
+def sample_task(
+    images: Tensor, ways: int, generator: torch.Generator, queries: int = QUERIES
+) -> Task:
     classes = torch.randperm(images.size(0), generator=generator)[:ways]
     order = torch.rand(len(classes), images.size(1), generator=generator).argsort()
-    drawn = images[classes[:, None], order[:, : 1 + QUERIES]]
+    drawn = images[classes[:, None], order[:, : 1 + queries]]
     labels = torch.arange(len(classes))
-    return Task(drawn[:, 0], labels, drawn[:, 1:].flatten(0, 1), labels.repeat_interleave(QUERIES))
+    return Task(drawn[:, 0], labels, drawn[:, 1:].flatten(0, 1), labels.repeat_interleave(queries))
 
 
 def conv4(filters: int, ways: int) -> nn.Module:
@@ -94,6 +109,7 @@ def conv4(filters: int, ways: int) -> nn.Module:
         nn.ReLU(),
         layer(filters, pool=False),  # 2 x 2, with no ReLU: centred features adapt better
         nn.Flatten(),
+        nn.LayerNorm(4 * filters, elementwise_affine=False),  # No drawing wins by its length.
         head,
     )
 
@@ -118,8 +134,7 @@ def accumulate_gradient(maml: MAML, tasks: list[Task]) -> Tensor:
 
 
 def train(maml: MAML, images: Tensor, args: argparse.Namespace) -> None:
-    # Each quarter turn of a character counts as a new one.
-    images = torch.cat([images.rot90(turns, (-2, -1)) for turns in range(4)])
+    images = with_rotations(images)
     generator = torch.Generator().manual_seed(args.seed)
     optimizer = torch.optim.Adam(maml.parameters(), args.lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.iterations)
@@ -143,9 +158,9 @@ def train(maml: MAML, images: Tensor, args: argparse.Namespace) -> None:
 
 def evaluate(maml: MAML, images: Tensor, count: int) -> None:
     generator = torch.Generator().manual_seed(0)  # Every run is scored on the same tasks.
-    scores = []
+    images, scores = with_rotations(images), []
     for _ in range(count):
-        task = sample_task(images, WAYS, generator)
+        task = sample_task(images, WAYS, generator, queries=1)  # As many as shots, as in the paper.
         guesses = query_logits(maml, task, first_order=True).argmax(1)
         scores.append(100 * (guesses == task.query_labels).float().mean().item())
     mean, error = np.mean(scores), np.std(scores) / count**0.5
@@ -164,13 +179,19 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--memory", help="the budget, such as 64MiB (default: what is free)")
     parser.add_argument("--micro-batch", type=positive, help="the most rows in a micro-batch")
     parser.add_argument("--plain", action="store_true", help="train in plain PyTorch")
-    parser.add_argument("--iterations", type=positive, default=2000, help="outer steps")
+    parser.add_argument("--iterations", type=positive, default=4000, help="outer steps")
     parser.add_argument("--tasks", type=positive, default=1, help="tasks in an outer step")
-    parser.add_argument("--ways", type=positive, default=20, help="classes in a training task")
-    parser.add_argument("--eval-tasks", type=positive, default=1000, help="tasks to score")
-    parser.add_argument("--filters", type=positive, default=32, help="channels of each layer")
+    parser.add_argument("--ways", type=positive, default=32, help="classes in a training task")
+    parser.add_argument("--eval-tasks", type=positive, default=2000, help="tasks to score")
+    parser.add_argument("--filters", type=positive, default=64, help="channels of each layer")
     parser.add_argument("--lr", type=float, default=0.005, help="Adam's initial rate")
     parser.add_argument("--inner-lr", type=float, default=1.0, help="the rate of the inner step")
+    parser.add_argument(
+        "--split",
+        choices=["characters", "alphabets"],
+        default="characters",
+        help="what is held out: 423 random characters, or the 20 alphabets of images_evaluation",
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     if args.ways < WAYS:
@@ -178,11 +199,12 @@ def main(argv: list[str] | None = None) -> None:
     if not args.data.exists():
         parser.error(f"{args.data} does not exist")
 
-    background, evaluation = load(args.data)
+    training, test = load(args.data, args.split)
+    print(f"{len(training)} characters for training, and {len(test)} for the score")
     torch.manual_seed(args.seed)
     maml = MAML(conv4(args.filters, args.ways), args.inner_lr)
-    train(maml, background, args)
-    evaluate(maml, evaluation, args.eval_tasks)
+    train(maml, training, args)
+    evaluate(maml, test, args.eval_tasks)
 
 
 if __name__ == "__main__":

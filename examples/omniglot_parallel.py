@@ -12,7 +12,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from launch import make_parser, own_memory, own_share, positive, process_group, say
-from omniglot import WAYS, Task, accumulate_gradient, conv4, evaluate, load, sample_task
+from omniglot import (
+    WAYS,
+    Task,
+    accumulate_gradient,
+    conv4,
+    evaluate,
+    load,
+    sample_task,
+    with_rotations,
+)
 from torch import Tensor
 
 import wholebatch as wb
@@ -20,7 +29,7 @@ from wholebatch.meta import MAML
 
 
 def train(maml: MAML, images: Tensor, args: argparse.Namespace, device: torch.device) -> None:
-    images = torch.cat([images.rot90(turns, (-2, -1)) for turns in range(4)])
+    images = with_rotations(images)
     optimizer = torch.optim.Adam(maml.parameters(), args.lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.iterations)
     seeds = torch.Generator().manual_seed(args.seed)
@@ -62,14 +71,14 @@ def main(argv: list[str] | None = None) -> None:
     if not args.data.exists():
         parser.error(f"{args.data} does not exist")
 
-    background, evaluation = load(args.data)
+    training, test = load(args.data)
     with process_group(args.cpu) as device:
         torch.manual_seed(args.seed)
         maml = MAML(conv4(args.filters, args.ways), 1.0).to(device)
         wb.distributed.broadcast(maml)
-        train(maml, background, args, device)
+        train(maml, training, args, device)
         if dist.get_rank() == 0:
-            evaluate(maml.cpu(), evaluation, args.eval_tasks)
+            evaluate(maml.cpu(), test, args.eval_tasks)
 
 
 if __name__ == "__main__":
