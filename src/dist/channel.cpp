@@ -9,6 +9,7 @@
 #include "aten/internals.h"
 #include "aten/storage.h"
 #include "aten/tensor_type.h"
+#include "run/uncounted.h"
 
 namespace wholebatch::dist {
 namespace {
@@ -96,6 +97,9 @@ void Channel::attempt(Body body) {
   try {
     TORCH_CHECK(!is_lost_, "An earlier collective has failed.");
     const KernelScope scope;
+    // Some releases of Gloo stage a collective on this thread, and others on their own. A refusal
+    // here would leave the other processes waiting.
+    const run::Uncounted backend;
     body();
     return;
   } catch (const c10::Error& error) {

@@ -16,6 +16,7 @@
 #include "common/limits.h"
 #include "run/arena.h"
 #include "run/memory.h"
+#include "run/uncounted.h"
 
 namespace wholebatch::run {
 namespace {
@@ -257,6 +258,10 @@ HeapCharge::~HeapCharge() {
   this_thread().ledger->used -= bytes_;
   return_freed_heap(bytes_);
 }
+
+Uncounted::Uncounted() : ledger_(std::move(this_thread().ledger)) {}
+
+Uncounted::~Uncounted() { this_thread().ledger = std::static_pointer_cast<Ledger>(ledger_); }
 
 void return_freed_heap([[maybe_unused]] int64_t bytes) {
 #ifdef __GLIBC__
