@@ -266,6 +266,13 @@ Returns lower_ctc_backward(const Call& call, Tracer& tracer) {
                                       call.integer("blank"), call.flag("zero_infinity"))};
 }
 
+/// The kernel works in place on `1 - target`. The meta kernel of PyTorch 2.11 promotes instead.
+void fix_logits_loss(const Call& call, at::Device /*device*/, Stack& returns) {
+  if (const Tensor target = call.tensor("target"); target.is_floating_point()) {
+    returns[0] = returns[0].toTensor().to(target.scalar_type());
+  }
+}
+
 }  // namespace
 
 void add_losses(Table& table) {
@@ -282,6 +289,7 @@ void add_losses(Table& table) {
       table[name + "_backward"] = {.describe = describe, .lower = lower_pointwise_loss_backward};
     }
   }
+  table["binary_cross_entropy_with_logits"].fix_returns = fix_logits_loss;
   table.rule({"multi_margin_loss"}, "self:n_ target:n -> n");
   table.rule({"multilabel_margin_loss_forward"}, "self:n_ target:n_ -> n n_");
   table.lower({"multi_margin_loss", "multilabel_margin_loss_forward"}, lower_loss);
