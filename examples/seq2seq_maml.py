@@ -6,6 +6,8 @@
 A task asks for the word at one position of a phrase. Only the support set shows which position.
 The inner loop adds up the losses of all its mini-batches, so plain PyTorch holds the activations
 of every mini-batch of every inner step at once. In a block it needs only `wb.split` added.
+
+The adapted loss is that of the queries after the inner steps, on fixed tasks from held-out phrases.
 """
 
 import argparse
@@ -35,6 +37,7 @@ from wholebatch.meta import MAML
 WORDS = 4  # in a phrase
 
 Pair = tuple[str, str]
+Task = tuple[list[Pair], list[Pair]]
 
 
 def load_model(name: str, *, tiny: bool) -> tuple[torch.nn.Module, Any]:
@@ -60,10 +63,7 @@ def load_phrases(path: Path | None) -> list[list[str]]:
     return [words[end - WORDS : end] for end in range(WORDS, len(words) + 1, WORDS)]
 
 
-def sample_task(
-    phrases: list[list[str]], support: int, query: int
-) -> tuple[list[Pair], list[Pair]]:
-    position = random.randrange(WORDS)
+def sample_task(phrases: list[list[str]], position: int, support: int, query: int) -> Task:
     pairs = [(" ".join(p), p[position]) for p in random.sample(phrases, support + query)]
     return pairs[:support], pairs[support:]
 
@@ -83,11 +83,13 @@ def mean_loss(learner: MAML, batches: Iterable[BatchEncoding]) -> Tensor:
     return total / len(losses)
 
 
-def adapt(learner: MAML, support: Iterable[BatchEncoding], steps: int) -> None:
-    for step in range(1, steps + 1):
-        loss = mean_loss(learner, support)
-        learner.adapt(loss)
-        print(f"  inner step {step}: support loss {loss.item():.4f}", flush=True)
+def adapt(learner: MAML, support: Iterable[BatchEncoding], steps: int) -> list[Tensor]:
+    """Returns the loss before each step."""
+    losses = []
+    for _ in range(steps):
+        losses.append(mean_loss(learner, support))
+        learner.adapt(losses[-1])
+    return [loss.detach() for loss in losses]
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -99,12 +101,13 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, help="the most rows in a micro-batch")
     parser.add_argument("--plain", action="store_true", help="run in plain PyTorch")
     parser.add_argument("--first-order", action="store_true", help="drop the second derivatives")
-    parser.add_argument("--iterations", type=int, default=3, help="outer steps, of one task each")
+    parser.add_argument("--iterations", type=int, default=8, help="outer steps, of one task each")
     parser.add_argument("--steps", type=int, default=2, help="inner steps")
     parser.add_argument("--support", type=int, default=32, help="phrases in a support set")
     parser.add_argument("--batch-size", type=int, default=16, help="phrases in a mini-batch")
     parser.add_argument("--workers", type=int, default=2, help="the DataLoader's processes")
-    parser.add_argument("--inner-lr", type=float, default=0.003, help="the rate of an inner step")
+    parser.add_argument("--inner-lr", type=float, default=1e-3, help="the rate of an inner step")
+    parser.add_argument("--lr", type=float, default=1e-3, help="the rate of an outer step")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     if min(args.steps, args.support, args.batch_size) < 1:
@@ -124,10 +127,20 @@ def main(argv: list[str] | None = None) -> None:
         raise SystemExit(f"cannot read {args.text}: {error}") from None
     if len(phrases) < args.support + args.batch_size:
         raise SystemExit(f"the text needs {WORDS * (args.support + args.batch_size)} words or more")
+    count = args.support + args.batch_size
+    random.shuffle(phrases)
+    held_out = [
+        sample_task(phrases[: WORDS * count], p, args.support, args.batch_size)
+        for p in range(WORDS)
+    ]
+    if len(phrases) >= (WORDS + 1) * count:
+        del phrases[: WORDS * count]
+    else:
+        print("The text is too short to hold phrases out, so training sees them too.")
 
     model, tokenizer = load_model(args.model, tiny=args.tiny)
     maml = MAML(model.eval(), args.inner_lr, first_order=args.first_order)  # eval: no dropout
-    optimizer = torch.optim.Adam(maml.parameters(), 1e-4)
+    optimizer = torch.optim.Adam(maml.parameters(), args.lr)
     encode = functools.partial(collate, tokenizer)
     loader = functools.partial(
         DataLoader,
@@ -137,27 +150,42 @@ def main(argv: list[str] | None = None) -> None:
         collate_fn=encode,
     )
 
+    def block() -> wb.budget:
+        return wb.budget(args.memory, micro_batch=args.micro_batch, enabled=not args.plain)
+
+    def score(when: str) -> MAML:
+        """Prints the adapted loss, and returns the learner of the last task."""
+        losses = []
+        for support, query in held_out:
+            with block():
+                learner = maml.clone(first_order=True)  # No outer gradient follows.
+                adapt(learner, loader(support, shuffle=False), args.steps)
+                with torch.no_grad():
+                    losses.append(mean_loss(learner, [encode(query)]))
+                wb.keep(learner)
+        print(f"adapted loss {torch.stack(losses).mean():.4f} {when}", flush=True)
+        return learner
+
+    score("before training")
     for iteration in range(1, args.iterations + 1):
-        support, query = sample_task(phrases, args.support, args.batch_size)
-        with wb.budget(args.memory, micro_batch=args.micro_batch, enabled=not args.plain) as run:
+        support, query = sample_task(phrases, iteration % WORDS, args.support, args.batch_size)
+        with block() as run:
             learner = maml.clone()
-            adapt(learner, loader(support), args.steps)
+            inner = adapt(learner, loader(support), args.steps)
             loss = mean_loss(learner, [encode(query)])
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        for step, each in enumerate(inner, 1):
+            print(f"  inner step {step}: support loss {each:.4f}")
         print(f"iteration {iteration}: query loss {loss.item():.4f}", flush=True)
         if iteration == 1 and not args.plain:
             print(run.report)
+        if iteration % WORDS == 0 and iteration < args.iterations:
+            score(f"after iteration {iteration}")
+    learner = score("after training")
 
-    print("adapting to a new task")
-    support, query = sample_task(phrases, args.support, args.batch_size)
-    with wb.budget(args.memory, micro_batch=args.micro_batch, enabled=not args.plain):
-        learner = maml.clone(first_order=True)  # No outer gradient follows.
-        adapt(learner, loader(support), args.steps)
-        wb.keep(learner)
-
-    shown = query[:4]
+    shown = held_out[-1][1][:4]
     prompts = tokenizer([source for source, _ in shown], padding=True, return_tensors="pt")
     tokens = learner.generate(**prompts, max_new_tokens=8)
     answers = tokenizer.batch_decode(tokens, skip_special_tokens=True)

@@ -1,7 +1,6 @@
 """Each example runs briefly on generated data, and gives the same figures however it is split."""
 
 import importlib
-import random
 import re
 import tarfile
 from pathlib import Path
@@ -69,6 +68,13 @@ def test_omniglot_reads_an_archive_as_it_does_a_folder(run, omniglot, tmp_path):
     assert_same_figures("(?:loss|tasks:)", *outputs)
 
 
+def test_omniglot_holds_out_random_characters_or_alphabets(run, omniglot):
+    load = importlib.import_module("omniglot").load
+    (training, test), alphabets = load(omniglot), load(omniglot, "alphabets")
+    assert [len(part) for part in (training, test, *alphabets)] == [7, 5, 6, 6]
+    assert len(torch.cat([training, test]).unique(dim=0)) == 12
+
+
 def test_omniglot_says_what_a_folder_lacks(run, omniglot):
     with pytest.raises(SystemExit, match="images_evaluation"):
         run("omniglot", omniglot / "images_background", *OMNIGLOT)
@@ -79,7 +85,7 @@ def test_seq2seq_matches_plain_pytorch_and_generates(run, options):
     pytest.importorskip("transformers")
     args = ["seq2seq_maml", *SEQ2SEQ, *options]
     output, expected = run(*args, "--micro-batch=3"), run(*args, "--plain")
-    assert_same_figures("(?:support|query) loss", output, expected)
+    assert_same_figures("(?:support|query|adapted) loss", output, expected)
     assert output.splitlines()[-4:] == expected.splitlines()[-4:]
     assert " -> " in output.splitlines()[-1]
 
@@ -95,7 +101,7 @@ def test_the_examples_read_a_text_however_it_was_saved(run, tmp_path, monkeypatc
         (path := tmp_path / name / "text.txt").parent.mkdir()
         path.write_text(text, encoding, newline="\r\n")
     assert seq2seq.load_phrases(path) == [["ça", "va", "naïve", "café"]]
-    assert lra.text(100, tmp_path).sample(random.Random(0))[0] == text.encode()
+    assert lra.text(100, tmp_path).training.sample(0)[0] == [text.encode()]
     read = []
     monkeypatch.setattr(gpt2, "paragraphs", read.append)
     with pytest.raises(SystemExit):

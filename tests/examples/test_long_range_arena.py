@@ -140,7 +140,8 @@ import sys
 import lra
 from wholebatch.demo import resident_peak
 
-lra.main([*sys.argv[1:], "--width=16", "--mlp=16", "--length=64", "--steps=1"])  # Loads the code.
+# Loads the code.
+lra.main([*sys.argv[1:], "--width=16", "--mlp=16", "--length=64", "--batch=2", "--steps=1"])
 print("published")
 before = resident_peak()
 lra.main([*sys.argv[1:], "--memory=256MiB", "--steps=1"])
