@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib.metadata
 import itertools
 from collections.abc import Mapping
 from unittest import mock
@@ -12,6 +13,7 @@ import torch
 import cuda_mock
 import wholebatch as wb
 from wholebatch import _C
+from wholebatch._host_versions import release
 
 #: What the order of floating-point sums may change, as a share of a tensor's largest element.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5}
@@ -73,12 +75,22 @@ def _assert_close(found, wanted, tolerance, path):
         tolerance = TOLERANCE.get(wanted.real.dtype if wanted.is_complex() else wanted.dtype, 0)
     assert found.layout == wanted.layout, path
     found, wanted = found.to_dense(), wanted.to_dense()
-    finite = wanted[wanted.isfinite()] if tolerance else wanted.new_empty(0)
+    is_rounded = tolerance and wanted.dtype != torch.bool
+    finite = wanted[wanted.isfinite()] if is_rounded else wanted.new_empty(0)
     # A gradient that is zero in theory, such as a bias before BatchNorm, is all rounding noise.
     scale = max(finite.abs().max().item(), 1e-2) if finite.numel() else 0
     torch.testing.assert_close(
         found, wanted, rtol=0, atol=tolerance * scale, equal_nan=True, msg=lambda m: f"{path}: {m}"
     )
+
+
+def needs(library, floor, reason):
+    """Marks a test that says nothing with a release of `library` before `floor`."""
+    try:
+        is_older = release(importlib.metadata.version(library)) < release(floor)
+    except importlib.metadata.PackageNotFoundError:
+        is_older = False
+    return pytest.mark.skipif(is_older, reason=f"before {library} {floor}, {reason}")
 
 
 def import_geometric():

@@ -63,7 +63,8 @@ def check(name: str, case: Case, newest_python: str) -> bool:
     python, uv = folder / "bin" / "python", [sys.executable, "-m", "uv"]
     wheels = ROOT.glob(f"dist/*-cp{sys.version_info.major}{sys.version_info.minor}-*.whl")
     package = ROOT if case.is_newest else max(wheels, key=lambda wheel: wheel.stat().st_mtime)
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    # uv compiles no bytecode, so each process that a test starts would do it again.
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
     commands: list[list[str | Path]] = [
         [
             *uv,

@@ -11,6 +11,7 @@ import sys
 #: By the name of the module. The extras in pyproject.toml have the same. PyTorch has no bound
 #: there, so that pip never replaces the user's.
 FLOORS = {
+    "accelerate": "1.3",
     "jax": "0.10",
     "keras": "3.7",
     "lightning": "2.2",

@@ -150,7 +150,7 @@ def train(way: str, job: Job) -> Outcome:
     model = LanguageModel(length=job.length)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     start = nn.utils.parameters_to_vector(model.parameters()).detach()
-    WAYS[way](model, batch_of(job.lines, PIECES), job.memory)  # Loads the kernels.
+    WAYS[way](model, batch_of(job.lines, PIECES)[:, :5], job.memory)  # Loads the kernels.
 
     before, began = resident_peak(), time.perf_counter()
     for step in range(1, job.steps + 1):

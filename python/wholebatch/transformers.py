@@ -19,6 +19,7 @@ from ._wrappers import is_compiled
 __all__ = ["wrap"]
 
 _host_versions.require("transformers")
+_host_versions.require("accelerate")
 
 Trainer = TypeVar("Trainer")
 

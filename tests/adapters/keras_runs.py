@@ -15,7 +15,8 @@ LOSS = "sparse_categorical_crossentropy"
 
 
 def use_float64():
-    keras.config.set_x64_mode("explicit_x64")
+    if hasattr(keras.config, "set_x64_mode"):  # Earlier releases have no such switch.
+        keras.config.set_x64_mode("explicit_x64")
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")
 

@@ -26,6 +26,7 @@ pytestmark = [
 def python(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     run(sys.executable, "-m", "venv", tmp_path / "clean")
     yield tmp_path / "clean" / "bin" / "python"
