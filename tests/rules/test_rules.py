@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import wholebatch as wb
-from support import assert_exact, random_plans
+from support import TOLERANCE, assert_exact, random_plans
 
 TOOLS = Path(__file__).parents[2] / "tools"
 aten = torch.ops.aten
@@ -80,6 +80,19 @@ def test_a_mean_loss_of_unsplit_tensors_keeps_its_divisor(float64, device):
 
     x, weight, target = torch.randn(3, 7, 8192, device=device)
     assert_exact(step, x.clone(), weight.clone().requires_grad_(), target.clone(), micro_batch=2)
+
+
+def test_a_loss_on_logits_has_the_dtype_of_its_target(device):
+    def step(x, weight, target):
+        x, target = wb.split((x, target))
+        loss = F.binary_cross_entropy_with_logits(x @ weight, target)
+        loss.backward()
+        return loss
+
+    x = torch.randn(7, 3, dtype=torch.float64, device=device)
+    weight = torch.randn(3, dtype=torch.float64, device=device, requires_grad=True)
+    target = torch.rand(7, device=device)
+    assert_exact(step, x, weight, target, micro_batch=2, tolerance=TOLERANCE[torch.float32])
 
 
 def test_a_kernel_that_reads_by_pointer_gets_dense_rows(float64, device):
