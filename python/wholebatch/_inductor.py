@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,13 +43,17 @@ def _lower(replay: Replay, types: Sequence[Type]) -> Function:
     return function
 
 
+@functools.cache
+def _thread_of(process: int) -> concurrent.futures.Executor:
+    """The thread must not end. With no GPU, the first fake mode of PyTorch 2.11 registers a device
+    guard that its thread owns, and the next `backward` would use it after it was freed.
+    """
+    return concurrent.futures.ThreadPoolExecutor(1, "wholebatch-compiler")
+
+
 def _on_another_thread(replay: Replay, types: Sequence[Type]) -> Function:
     """That one has none of the block's modes, and no budget."""
-    pool = concurrent.futures.ThreadPoolExecutor(1, "wholebatch-compiler")
-    try:
-        return pool.submit(_lower, replay, types).result()
-    finally:
-        pool.shutdown(wait=False)
+    return _thread_of(os.getpid()).submit(_lower, replay, types).result()
 
 
 _warned: set[str] = set()

@@ -489,7 +489,8 @@ def _as_number(engine: _C.Engine, func: Function, tensor: Tensor) -> Any:
     """Constructors that no mode sees, as in `torch.Tensor([loss])`, call this with modes off."""
     if torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.Python):
         with torch._C._PreserveDispatchKeyGuard():
-            torch._C._dispatch_tls_set_dispatch_key_excluded(_Key.Python, False)
+            for key in (_Key.Python, _Key.PythonTLSSnapshot):
+                torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
             return func(tensor)
     return func(tensor)
 
