@@ -46,6 +46,8 @@ NEED_THEIR_STRIDES = (
     "fractional_max_pool2d_backward",
     "fractional_max_pool3d_backward",
 )
+if torch.__version__ < "2.14":
+    NEED_THEIR_STRIDES += ("native_group_norm_backward",)
 SKIPPED = (*UNINITIALISED, "jiterator")  # That needs a GPU.
 #: They fail by themselves when the batch changes the order of sums, with no rule at fault: a
 #: singular vector of a repeated value is arbitrary, and so is the rank of a singular matrix.

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 
 import wholebatch as wb
 from parallel import state_of
-from support import assert_same, snapshot
+from support import assert_same, needs, snapshot
 
 accelerate = pytest.importorskip("accelerate")
 lightning = pytest.importorskip("lightning")
@@ -261,7 +261,17 @@ def test_two_processes_give_the_result_of_one(outcomes, name, tmp_path, float64)
     assert_same(snapshot(run=first), snapshot(run=expected))
 
 
-@pytest.mark.parametrize("name", AS_THE_HOST)
+SHARDS_IN_LIGHTNING = needs("lightning", "2.3", "no strategy uses fully_shard")
+MARKS = {
+    "sharded lightning": SHARDS_IN_LIGHTNING,
+    "sharded lightning batch": SHARDS_IN_LIGHTNING,
+    "sharded trainer": needs("accelerate", "1.6", "no plugin uses fully_shard"),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in AS_THE_HOST]
+)
 def test_by_default_the_result_is_the_hosts_own(outcomes, name):
     for outcome in (each[name] for each in outcomes):
         assert isinstance(outcome, dict), outcome

@@ -35,7 +35,7 @@ from keras_runs import (  # noqa: E402
     state,
     use_float64,
 )
-from support import requests_to_compile  # noqa: E402
+from support import needs, requests_to_compile  # noqa: E402
 
 MIB = 1 << 20
 generator = np.random.default_rng(1)
@@ -64,6 +64,7 @@ def test_an_image_classifier_with_adam_gets_the_weights_of_plain_keras(
     assert max(sweep.micro_batch for sweep in model.report.sweeps) <= micro_batch
 
 
+@needs("keras", "3.14", "the loss reads its labels")
 def test_a_plain_step_is_one_sweep():
     model = assert_same_run(lambda: classifier(metrics=["accuracy"]))
     assert len(model.report.sweeps) == 1
@@ -88,7 +89,12 @@ def test_weights_validation_and_metrics_work_as_before(weighting):
     [
         lambda: keras.optimizers.SGD(0.1, momentum=0.9, global_clipnorm=0.1, use_ema=True),
         lambda: keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.01, 6)),
-        lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), dynamic_growth_steps=2),
+        pytest.param(
+            lambda: keras.optimizers.LossScaleOptimizer(
+                keras.optimizers.SGD(), dynamic_growth_steps=2
+            ),
+            marks=needs("keras", "3.9", "this optimizer does not count its steps"),
+        ),
     ],
 )
 @pytest.mark.parametrize("is_watched", [False, True])
@@ -103,7 +109,10 @@ def test_the_optimizer_steps_once_for_each_batch(optimizer, is_watched):
     assert assert_same_run(build).optimizer.iterations.numpy() == 6
 
 
-def test_evaluate_predict_and_single_batches_are_split_too():
+@pytest.mark.parametrize(
+    "steps", [1, pytest.param(2, marks=needs("keras", "3.16", "an execution is one step"))]
+)
+def test_evaluate_predict_and_single_batches_are_split_too(steps):
     def run(model):
         calls = [
             lambda: model.evaluate(X, Y, batch_size=16, verbose=0),
@@ -120,7 +129,7 @@ def test_evaluate_predict_and_single_batches_are_split_too():
             assert before == "plain" or model.report is not before
         return results
 
-    assert_same_run(lambda: classifier(metrics=["accuracy"], steps_per_execution=2), run)
+    assert_same_run(lambda: classifier(metrics=["accuracy"], steps_per_execution=steps), run)
 
 
 def test_several_inputs_and_outputs_with_masks():

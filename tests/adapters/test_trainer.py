@@ -11,6 +11,12 @@ transformers = pytest.importorskip("transformers")
 from hosts import collate, hf_outcome, hf_trainer  # noqa: E402
 
 MIB = 1 << 20
+#: Later releases have renamed it.
+CHECKPOINTING = (
+    "activation_checkpointing"
+    if hasattr(transformers.TrainingArguments, "activation_checkpointing")
+    else "gradient_checkpointing"
+)
 
 
 def assert_same_run(build, run=lambda trainer: trainer.train(), tolerance=None, **options):
@@ -36,7 +42,7 @@ def assert_same_run(build, run=lambda trainer: trainer.train(), tolerance=None, 
         {},
         {"max_grad_norm": 0.1, "warmup_steps": 1, "eval_strategy": "epoch"},
         {"per_device_train_batch_size": 16, "label_smoothing_factor": 0.1},
-        {"activation_checkpointing": True},
+        {CHECKPOINTING: True},
     ],
 )
 def test_padded_sentences_give_the_full_batch_weights_and_logs(tmp_path, arguments):

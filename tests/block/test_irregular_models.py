@@ -82,6 +82,9 @@ def detr():
     heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
     config = transformers.DetrConfig(
         backbone_config=backbone,
+        backbone=None,  # transformers 5.0 would take these three from timm.
+        use_timm_backbone=False,
+        use_pretrained_backbone=False,
         num_labels=3,
         dropout=0.0,
         init_std=0.2,

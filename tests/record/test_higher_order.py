@@ -19,7 +19,7 @@ from torch.nn.attention.flex_attention import (
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
-from support import assert_exact, assert_same, run_step
+from support import assert_exact, assert_same, needs, run_step
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),
@@ -290,6 +290,7 @@ def test_a_while_loop_that_never_runs_gives_zeros_to_its_weights():
     assert torch.equal(x.grad, torch.full_like(x, 2))
 
 
+@needs("torch", "2.13", "the plain gradient of this scan is wrong")
 def test_scan_and_map_over_time():
     def step(model, x):
         def cell(state, x):

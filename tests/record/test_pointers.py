@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 import wholebatch as wb
-from support import assert_exact, run_step
+from support import assert_exact, needs, run_step
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -50,6 +50,7 @@ def x(device):
     return torch.randn(9, 4, device=device)
 
 
+@needs("torch", "2.13", "a function mode cannot follow foreign code")
 @pytest.mark.parametrize("function", FOREIGN.values(), ids=FOREIGN)
 def test_foreign_code_that_reads_data_runs_once(function, model, x):
     def step(model, x):
