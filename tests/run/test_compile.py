@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import wholebatch as wb
-from support import assert_exact, assert_same, run_step
+from support import assert_exact, assert_same, needs, run_step
 from wholebatch import _C, _inductor
 
 MIB = 1 << 20
@@ -111,6 +111,7 @@ def test_a_value_that_the_step_computes_twice_equals_itself(counts):
     assert_exact(step, torch.randn(512, 64).float(), micro_batch=128, compile=True)
 
 
+@needs("torch", "2.13", "Inductor rounds only what it stores on a CPU")
 def test_half_precision_is_rounded_after_each_operator(counts):
     x = torch.rand(12, 64).bfloat16()
     assert_exact(lambda x: (wb.split(x) + 100 - 100) * 3, x, micro_batch=4, compile=True)
