@@ -43,9 +43,9 @@ def expression(rng: random.Random, shortest: int = 500, longest: int = 2000) -> 
 
 
 def _sample(fields: list[bytes]) -> Sample:
-    if len(fields) != 2 or not (len(fields[1]) == 1 and fields[1].isdigit()):
-        raise ValueError("expected an expression, a tab and a digit")
     words = fields[0].translate(None, b'()"').split()  # The round brackets add nothing.
+    if len(fields) != 2 or not (words and len(fields[1]) == 1 and fields[1].isdigit()):
+        raise ValueError("expected an expression, a tab and a digit")
     try:
         return [bytes(map(SYMBOLS.__getitem__, words))], int(fields[1])
     except KeyError as error:

@@ -47,8 +47,8 @@ class Layer(nn.Module):
         query, key, value = self.project(x).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.merge(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        output: Tensor = x + self.mlp(x)
+        return output
 
 
 class LanguageModel(nn.Module):

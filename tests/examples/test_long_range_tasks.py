@@ -163,6 +163,7 @@ def test_listops_reads_the_released_files(tasks, tmp_path, data):
         (LISTOPS.decode().encode("utf-16"), "line 1: save the file in UTF-8"),
         (LISTOPS[:-4], "line 3: expected an expression, a tab and a digit"),
         (LISTOPS.replace(b"MAX", b"AVG"), "line 2: .*AVG' is no word"),
+        (LISTOPS[:15] + b"\t9", "line 2: expected an expression"),
         (LISTOPS[:15], "no samples"),
     ],
 )
