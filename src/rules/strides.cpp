@@ -139,7 +139,8 @@ void add_strides(Table& table) {
        "replication_pad3d", "replication_pad3d_backward", "max_unpool2d", "pixel_shuffle",
        "pixel_unshuffle", "channel_shuffle"},
       on_cpu(format_of("self")));
-  fix({"_batch_norm_with_update", "_batch_norm_no_update", "_native_batch_norm_legit_no_training"},
+  fix({"_batch_norm_with_update", "_batch_norm_no_update", "_native_batch_norm_legit_no_training",
+       "native_group_norm_backward"},
       on_cpu(format_of("input")));
   fix({"max_pool3d_with_indices_backward"}, on_cpu(max_pool3d_backward));
   fix({"linalg_eig"}, on_cpu(column_major(1)));
