@@ -64,8 +64,9 @@ Explainer Reporter::explain(const Evaluation& evaluation) const {
   return {evaluation.step.graph, *evaluation.plan, sites_of(evaluation), batches_};
 }
 
+/// Older tensors that the block has freed give a plan no room, so they do not lower its figures.
 Spent Reporter::spent_of(int64_t bytes) const {
-  return {account_.overhead(), bytes - account_.overhead()};
+  return {account_.overhead(), std::max<int64_t>(bytes, 0) - account_.overhead()};
 }
 
 void Reporter::note_evaluation(const Evaluation& evaluation, const std::string& read,
@@ -156,8 +157,7 @@ BudgetError Reporter::does_not_fit(const Evaluation& evaluation) const {
   // The plan leaves out small temporaries, and a user who passes this number should succeed.
   constexpr int64_t kTemporaries = 4096;
   const int64_t margin = plan.least_bytes / 32 + kTemporaries;
-  // Older tensors that the block has freed give a plan no room, so they do not lower its need.
-  return account_.error(std::max<int64_t>(account_.spent(), 0) + plan.least_bytes + margin,
+  return account_.error(spent_of(account_.spent()).bytes() + plan.least_bytes + margin,
                         explain(evaluation).hungriest(), advice);
 }
 

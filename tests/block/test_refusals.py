@@ -80,6 +80,15 @@ def test_one_retry_is_enough_where_the_block_frees_an_older_tensor():
     assert layer.weight.grad is not None
 
 
+def test_an_older_tensor_that_the_block_frees_does_not_lower_the_reports_figures():
+    layer, x = nn.Linear(512, 512), torch.randn(16, 512)
+    older = [torch.empty(32 * MIB)]
+    with wb.budget("64MiB") as run:
+        fit(layer, x)
+        older.clear()
+    assert min(run.report.unsplit_bytes, run.report.predicted_bytes) >= layer.weight.nbytes
+
+
 def test_a_block_that_is_refused_at_its_end_changes_nothing_and_names_the_cause():
     model, count = packed_model(20), torch.zeros(2000)
     before = snapshot(model=model, count=count)
