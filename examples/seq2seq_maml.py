@@ -125,9 +125,9 @@ def main(argv: list[str] | None = None) -> None:
         phrases = load_phrases(args.text)
     except (OSError, ValueError) as error:
         raise SystemExit(f"cannot read {args.text}: {error}") from None
-    if len(phrases) < args.support + args.batch_size:
-        raise SystemExit(f"the text needs {WORDS * (args.support + args.batch_size)} words or more")
     count = args.support + args.batch_size
+    if len(phrases) < count:
+        raise SystemExit(f"the text needs {WORDS * count} words or more")
     random.shuffle(phrases)
     held_out = [
         sample_task(phrases[: WORDS * count], p, args.support, args.batch_size)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib.metadata
 import itertools
 from collections.abc import Mapping
 from unittest import mock
@@ -13,7 +12,7 @@ import torch
 import cuda_mock
 import wholebatch as wb
 from wholebatch import _C
-from wholebatch._host_versions import release
+from wholebatch._host_versions import require
 
 #: What the order of floating-point sums may change, as a share of a tensor's largest element.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5}
@@ -87,9 +86,10 @@ def _assert_close(found, wanted, tolerance, path):
 def needs(library, floor, reason):
     """Marks a test that says nothing with a release of `library` before `floor`."""
     try:
-        is_older = release(importlib.metadata.version(library)) < release(floor)
-    except importlib.metadata.PackageNotFoundError:
+        require(library, floor=floor)
         is_older = False
+    except ImportError:
+        is_older = True
     return pytest.mark.skipif(is_older, reason=f"before {library} {floor}, {reason}")
 
 
